@@ -7,7 +7,6 @@ show what the allowance for faults costs a sky that has none. A rerun goes on.
 """
 
 import argparse
-import json
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.challenge_rows import challenge, finished_run, outcome
+from benchmarks.challenge_rows import challenge, finished_run, outcome, remembered
 from hpcleak.infer.cleaned_spectra import LensingPrior
 
 ERRORS_OF_THE_INSTRUMENT = (
@@ -77,9 +76,8 @@ def main():
     sky, found = challenge("litebird"), []
     cleaner = finished_run(sky, options.folder / "litebird")
     for index in range(options.skies):
-        if not (path := options.folder / f"faults-{index}.json").exists():
-            path.write_text(json.dumps(scores(sky, cleaner, 1000 + index)))
-        found.append(json.loads(path.read_text()))
+        path = options.folder / f"faults-{index}.json"
+        found.append(remembered(path, scores, sky, cleaner, 1000 + index))
 
     def column(name, key):
         return np.array([each[name][key] for each in found])

@@ -9,7 +9,7 @@ and noise are filtered once, and added to each row's filtered foregrounds. A rer
 import argparse
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib import import_module
@@ -103,6 +103,20 @@ def outcome(clean: Any) -> dict[str, Any]:
     return scores | {"refused": bool(found.faults)}
 
 
+def remembered(path: Path, work: Callable[..., Any], *arguments: Any) -> Any:
+    """Its result, kept as JSON so that a rerun goes on."""
+    if not path.exists():
+        path.write_text(json.dumps(work(*arguments)))
+    return json.loads(path.read_text())
+
+
+def sky_scores(rows: Rows, index: int) -> list[tuple[str, float, dict[str, Any]]]:
+    return [
+        (kind, r, outcome(partial(rows.cleaner.cleaning.clean, sums)))
+        for kind, _, r, sums in rows.sums(1000 + index, with_tensors=index % 2 == 0)
+    ]
+
+
 def table_row(true_r: float, skies: list[dict[str, Any]]) -> str:
     """A refused sky claims no detection."""
     r, lo, hi, detected, refused = (
@@ -135,13 +149,7 @@ def main() -> None:
     found = []
     for index in range(options.skies):
         path = options.folder / f"{options.experiment}-{index}.json"
-        if not path.exists():
-            scores = [
-                (kind, r, outcome(partial(cleaner.cleaning.clean, sums)))
-                for kind, _, r, sums in rows.sums(1000 + index, with_tensors=index % 2 == 0)
-            ]
-            path.write_text(json.dumps(scores))
-        found += json.loads(path.read_text())
+        found += remembered(path, sky_scores, rows, index)
     print(f"| sky | true r | {HEADINGS}")
     for kind, r in ((kind, r) for r in (0.0, TENSOR_R) for kind in kinds):
         print(f"| {kind} | {r:g} | {table_row(r, [s for *row, s in found if row == [kind, r]])}")

@@ -8,7 +8,6 @@ the first sky's files, and the peer's coupling matrix. A rerun goes on.
 """
 
 import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.broom_peer import Peer
-from benchmarks.challenge_rows import challenge, finished_run
+from benchmarks.challenge_rows import challenge, finished_run, remembered
 
 
 def scores(sky, cleaner, peer, seed):
@@ -44,9 +43,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         peer = Peer(cleaner.config, experiment.mask, experiment.bands.edges, Path(scratch))
         for index in range(options.skies):
-            if not (path := options.folder / f"broom-{index}.json").exists():
-                path.write_text(json.dumps(scores(sky, cleaner, peer, 1000 + index)))
-            found.append(json.loads(path.read_text()))
+            path = options.folder / f"broom-{index}.json"
+            found.append(remembered(path, scores, sky, cleaner, peer, 1000 + index))
 
     def column(name):
         return np.array([each[name] for each in found])

@@ -16,7 +16,7 @@ import healpy as hp
 import numpy as np
 
 import hpcleak
-from benchmarks.challenge_rows import HEADINGS, TENSOR_R, challenge, outcome, table_row
+from benchmarks.challenge_rows import HEADINGS, TENSOR_R, challenge, outcome, remembered, table_row
 from benchmarks.delivered import scans
 from hpcleak.stages.spectra.probes import write_probes
 
@@ -189,12 +189,12 @@ CASES = {
 def scores(case, folder, skies):
     """For each sky, its outcome at r = 0, and for the first few that with tensors."""
     cleaner = case.run(folder)
-    for index in range(skies):
-        if not (path := folder / f"sky-{index}.json").exists():
-            values = (0.0, TENSOR_R)[: 1 + (index < WITH_TENSORS)]
-            maps = (case.maps(r, 1000 + index) for r in values)
-            path.write_text(json.dumps([outcome(partial(cleaner.clean, each)) for each in maps]))
-        yield json.loads(path.read_text())
+
+    def outcomes(index):
+        values = (0.0, TENSOR_R)[: 1 + (index < WITH_TENSORS)]
+        return [outcome(partial(cleaner.clean, case.maps(r, 1000 + index))) for r in values]
+
+    return [remembered(folder / f"sky-{index}.json", outcomes, index) for index in range(skies)]
 
 
 def main():
@@ -205,7 +205,7 @@ def main():
     options = parser.parse_args()
     print(f"| case | {HEADINGS} tensors found |")
     for name in options.cases or CASES:
-        found = list(scores(CASES[name], options.folder / name, options.skies))
+        found = scores(CASES[name], options.folder / name, options.skies)
         rise = np.array([(b["r"] - a["r"]) / TENSOR_R for a, b in found[:WITH_TENSORS]])
         tensors = f"{rise.mean():.2f} ± {rise.std(ddof=1) / np.sqrt(rise.size):.2f}"
         print(f"| {name} | {table_row(0.0, [each[0] for each in found])} {tensors} |", flush=True)

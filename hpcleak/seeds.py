@@ -1,8 +1,11 @@
 """Random streams, keyed by what they are for and never by rank or batch."""
 
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
+
+Streams = Sequence[np.random.Generator]
 
 
 def stream(seed: int, purpose: str, *index: int) -> np.random.Generator:

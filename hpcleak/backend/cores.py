@@ -61,7 +61,7 @@ class Backend:
         """Yᵀ Rᵀ W R Y, which is Yᵀ W Y without a matrix."""
         if matrix is None:
             return plan_weighting(weights, lmax, lanes, polarized=polarized)
-        return plan_filtered_weighting(matrix, weights, lmax, lanes)
+        return plan_filtered_weighting(matrix, weights, lmax, lanes, polarized=polarized)
 
     def projection(
         self, weights: FloatArray, matrix: csr_array | None, lmax: int, lanes: int

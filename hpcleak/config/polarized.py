@@ -171,5 +171,9 @@ class PolarizedConfig(ChannelsConfig):
         return self
 
     @property
+    def has_matrices(self) -> bool:
+        return any(each.observation_matrix for each in self.channels)
+
+    @property
     def is_probed(self) -> bool:
         return any(each.processed_probes for each in self.channels)

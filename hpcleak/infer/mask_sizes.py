@@ -12,9 +12,9 @@ import numpy as np
 from hpcleak.arrays import ComplexArray, FloatArray
 from hpcleak.errors import InputError
 from hpcleak.infer.cleaning import Cleaned, Cleaning
-from hpcleak.separate.polarized.continuation import pixel_arcmin
 from hpcleak.separate.polarized.pilot import residual_cl
 from hpcleak.separate.polarized.sums import ChannelMaps, first_maps, maps_to_filter
+from hpcleak.sky.instrument import pixel_arcmin
 from hpcleak.sky.masks import smooth_mask
 from hpcleak.sky.transforms import adjoint, lmax_of, nside_of, pixel_area_sr, synthesise
 from hpcleak.spectra.cross import CrossSpectra
@@ -43,8 +43,7 @@ class _Window:
 
 
 def _windows(cleaning: Cleaning, brightness: FloatArray) -> Iterator[_Window]:
-    design, mask = cleaning.filter.analysis.filter, cleaning.filter.experiment.mask
-    depth = design.weights / (1 + design.weights * np.median(design.signal_to_noise[1]))
+    depth, mask = cleaning.filter.analysis.filter.b_depth, cleaning.filter.experiment.mask
     taper_arcmin = max(_TAPER_ARCMIN, _TAPER_PIXELS * pixel_arcmin(nside_of(mask)))
     for limit in np.quantile(brightness, _KEPT_SHARES, weights=depth, method="inverted_cdf"):
         kept = mask & (brightness <= limit)
@@ -67,10 +66,9 @@ def r_by_mask(
     by = cleaning.filter
     rows = [(by.experiment.mask.mean(), *astuple(whole.likeliest))]
     alm, simulated = by(maps_to_filter(maps)), [by(list(cmb)), by(list(noise))]
+    uncut = np.array([by.sums_in(each).sum(0) for each in simulated])
     for window in _windows(cleaning, residual_cl(whole.separation, first_maps(maps))):
-        kept, of_noise = (
-            by.sums_in(window(each)).sum(0) / by.sums_in(each).sum(0) for each in simulated
-        )
+        kept, of_noise = [by.sums_in(window(each)).sum(0) for each in simulated] / uncut
         sums = by.sums_of(maps, window(alm))
         both = CrossSpectra(sums.both.sums / np.sqrt(kept[:, None] * kept)[..., None, None])
         sums = replace(sums, both=both, null_sums=sums.null_sums / kept[..., None])

@@ -62,11 +62,13 @@ def load_matrix(
         matrix = converted = kind.from_toast(whole, nside)
     _require_coverage(path, matrix.observed, seen)
     if converted:
-        with create_file(stored, "matrix", {}) as file:
-            write_quantities(
-                file, {name: (values, "1") for name, values in converted.arrays.items()}
-            )
+        store_matrix(stored, converted)
     return kind(MappedArrays(stored))
+
+
+def store_matrix(path: Path, matrix: ObservationMatrix) -> None:
+    with create_file(path, "matrix", {}) as file:
+        write_quantities(file, {name: (values, "1") for name, values in matrix.arrays.items()})
 
 
 def _read(path: Path, nside: int) -> sparse.csr_array:

@@ -1,6 +1,5 @@
 """An observation's maps for a batch of skies, made on a GPU as `Observation` makes each one."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from hpcleak.arrays import IntArray
 from hpcleak.backend.host_draws import threaded
 from hpcleak.observe.observation import Observation
 from hpcleak.observe.resolution import Downgrade
+from hpcleak.seeds import Streams
 from hpcleak.sky.pixels import nested_order
 from hpcleak.sky.transforms import alm_ell, draw_alm, pixel_area_sr
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:  # it needs CuPy
     from hpcleak.backend.gpu.device import GpuBackend
 
 MOST_DRAWN_NSIDE = 2048  # one finer sky would fill a GPU
-Streams = Sequence[np.random.Generator]
 
 
 def can_draw_on_a_gpu(observation: Observation) -> bool:

@@ -14,6 +14,10 @@ from hpcleak.sky.transforms import draw_alm, nside_of, pixel_area_sr, synthesise
 RADIANS_PER_ARCMIN = math.pi / 10800
 
 
+def pixel_arcmin(nside: int) -> float:
+    return pixel_area_sr(nside) ** 0.5 / RADIANS_PER_ARCMIN
+
+
 def gaussian_beam(fwhm_arcmin: float, lmax: int, *, polarized: bool) -> FloatArray:
     """b_ℓ from ℓ = 0 (Challinor et al. 2000). Polarization's is given as 1 below ℓ = 2."""
     sigma = fwhm_arcmin * RADIANS_PER_ARCMIN / math.sqrt(8 * math.log(2))

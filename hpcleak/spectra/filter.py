@@ -67,6 +67,11 @@ class Filter:
         return lmax_of(self.large_scale_inverse[:, ::4])
 
     @property
+    def b_depth(self) -> FloatArray:
+        """What each pixel tells of B at a typical ℓ. In deep pixels the sky's own B limits it."""
+        return self.weights / (1 + self.weights * np.median(self.signal_to_noise[1]))
+
+    @property
     def weights_sr(self) -> FloatArray:
         return self.weights * pixel_area_sr(nside_of(self.weights))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpcleak.arrays import ComplexArray
-from hpcleak.sky.instrument import RADIANS_PER_ARCMIN, gaussian_beam
+from hpcleak.sky.instrument import gaussian_beam, pixel_arcmin
 from hpcleak.sky.pixels import neighbours_of
 from hpcleak.sky.transforms import adjoint, lmax_of, nside_of, pixel_area_sr, scaled, synthesise
 from hpcleak.spectra.filter import Filter
@@ -28,7 +28,7 @@ def scalar_smoothing_sigmas(design: Filter, filtered: ComplexArray) -> float:
     """How clearly the filtered E and B show it. By chance this has an rms just under 1."""
     nside, lmax = nside_of(design.weights), lmax_of(filtered)
     area, ell = pixel_area_sr(nside), np.arange(lmax + 1)
-    width_arcmin = _WIDTH_PIXELS * area**0.5 / RADIANS_PER_ARCMIN
+    width_arcmin = _WIDTH_PIXELS * pixel_arcmin(nside)
     sky = synthesise(scaled(filtered, design.signal_to_noise * [[1], [0]]), nside)
     change = (gaussian_beam(width_arcmin, lmax, polarized=False) - 1) * area
     as_scalars = [synthesise(scaled(adjoint(each[None], lmax), change), nside) for each in sky]
@@ -41,8 +41,9 @@ def scalar_smoothing_sigmas(design: Filter, filtered: ComplexArray) -> float:
     inside, around = design.weights > 0, neighbours_of(np.arange(found.size), nside)
     for _ in range(_EDGE_PIXELS):
         inside &= inside[around].all(1)
-    depth = design.weights / (1 + design.weights * np.median(design.signal_to_noise[1]))
-    found, expected, depth = (each[inside].astype(float) for each in (found, expected, depth))
+    found, expected, depth = (
+        each[inside].astype(float) for each in (found, expected, design.b_depth)
+    )
     pixels_per_mode = inside.size / np.sum(used * (2 * ell + 1))
     variance = expected**2 @ depth * (found @ found) * pixels_per_mode
     return float(found @ expected * np.sqrt(depth.sum() / variance)) if variance > 0 else 0.0

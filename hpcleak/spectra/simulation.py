@@ -14,9 +14,10 @@ from hpcleak.backend.gaussian import draw_batch
 from hpcleak.backend.host_draws import threaded
 from hpcleak.backend.legendre import MAX_ELL
 from hpcleak.backend.weighting import plan_weighting, simulated_lanes
-from hpcleak.observe.device_maps import DeviceMaps, Streams, can_draw_on_a_gpu
+from hpcleak.observe.device_maps import DeviceMaps, can_draw_on_a_gpu
 from hpcleak.observe.observation import Observation
 from hpcleak.observe.skies import SkySource
+from hpcleak.seeds import Streams
 from hpcleak.sky.prior import SpectrumPrior
 from hpcleak.sky.transforms import alm_ell, cross_cl, dl_per_cl, draw_alm, lmax_of
 from hpcleak.spectra.analysis import Analysis, Summariser

@@ -11,11 +11,12 @@ from scipy.sparse import csr_array
 from hpcleak.arrays import Array, ComplexArray, FloatArray, IntArray
 from hpcleak.backend.cores import Backend, Projection, SolverState
 from hpcleak.backend.gpu.circles import DeviceTransform, RingWeighting
-from hpcleak.backend.gpu.draws import Streams, gaussian_alm, white_maps
+from hpcleak.backend.gpu.draws import gaussian_alm, white_maps
 from hpcleak.backend.gpu.runtime import DeviceArray, upload
 from hpcleak.backend.host_draws import threaded
 from hpcleak.backend.sparse import pixels_read
 from hpcleak.backend.weighting import Weighting
+from hpcleak.seeds import Streams
 from hpcleak.sky.instrument import Noise
 from hpcleak.sky.transforms import alm_ell, draw_alm, lmax_of
 
@@ -26,7 +27,7 @@ class DeviceMatrix:
     """A map-maker's R and its transpose. cuSPARSE is slow to transpose, so both are held."""
 
     def __init__(self, matrix: csr_array) -> None:
-        self.host = matrix
+        self._host = matrix  # its id is the key of this copy, so it must stay alive
         self._rows, self._columns = csr_matrix(matrix), csr_matrix(matrix.T.tocsr())
 
     def __call__(self, maps: DeviceArray, *, transposed: bool = False) -> DeviceArray:

@@ -1,17 +1,14 @@
 """The random numbers that cores draw, from the same streams, on the device."""
 
-from collections.abc import Sequence
-
 import cupy
 import numpy as np
 
 from hpcleak.arrays import FloatArray
 from hpcleak.backend.gaussian import ROWS_PER_DRAW, amplitudes
 from hpcleak.backend.gpu.runtime import DeviceArray, launch, upload
+from hpcleak.seeds import Streams
 from hpcleak.sky.normals import PAIRS_PER_DRAW, normal_pairs
 from hpcleak.sky.transforms import alm_ell
-
-Streams = Sequence[np.random.Generator]
 
 
 def gaussian_alm(cl: FloatArray, rngs: Streams, out: DeviceArray) -> None:

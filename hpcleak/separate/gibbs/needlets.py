@@ -13,9 +13,9 @@ import numba
 import numpy as np
 
 from hpcleak.arrays import Array, ComplexArray, FloatArray, IntArray
-from hpcleak.sky.instrument import RADIANS_PER_ARCMIN, gaussian_beam
+from hpcleak.sky.instrument import gaussian_beam, pixel_arcmin
 from hpcleak.sky.pixels import ring_grid
-from hpcleak.sky.transforms import analyse, lmax_of, nside_of, pixel_area_sr, scaled, synthesise
+from hpcleak.sky.transforms import analyse, lmax_of, nside_of, scaled, synthesise
 
 _FIRST_PEAK = 64
 _WIDEST_STEP = 400  # between peaks, so that the weights follow the beams as they die
@@ -83,7 +83,7 @@ def smooth_weights(weights: FloatArray, nside: int) -> FloatArray:
     A step in the weights would scatter a scale's largest modes into its smallest.
     """
     own, mean = nside_of(weights.T), weights.mean(axis=0)
-    fwhm_arcmin = _SMOOTHING_TILES * pixel_area_sr(own) ** 0.5 / RADIANS_PER_ARCMIN
+    fwhm_arcmin = _SMOOTHING_TILES * pixel_arcmin(own)
     beam = gaussian_beam(fwhm_arcmin, 4 * own, polarized=False)
     alm = (analyse(one[None], 4 * own, iterations=0) for one in (weights - mean).T.copy())
     return np.column_stack([synthesise(scaled(one, beam), nside)[0] for one in alm]) + mean

@@ -15,12 +15,12 @@ from hpcleak.arrays import BoolArray, FloatArray
 from hpcleak.errors import InputError
 from hpcleak.observe.observation import Observation
 from hpcleak.observe.resolution import Resolution
-from hpcleak.separate.polarized.continuation import Continuation, layers_from, pixel_arcmin
+from hpcleak.separate.polarized.continuation import Continuation, layers_from
 from hpcleak.separate.polarized.refiltering import Refiltering, refiltered
 from hpcleak.separate.polarized.splits import sum_and_nulls
 from hpcleak.separate.polarized.unfiltering import Unfiltering
 from hpcleak.sky.gaps import observed_pixels
-from hpcleak.sky.instrument import RADIANS_PER_ARCMIN
+from hpcleak.sky.instrument import RADIANS_PER_ARCMIN, pixel_arcmin
 from hpcleak.sky.pixels import regrade
 from hpcleak.sky.transforms import adjoint, nside_of, pixel_area_sr, scaled, synthesise
 

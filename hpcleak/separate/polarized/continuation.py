@@ -7,13 +7,9 @@ import numpy as np
 from numba import njit
 
 from hpcleak.arrays import BoolArray, FloatArray, IntArray
-from hpcleak.sky.instrument import RADIANS_PER_ARCMIN
+from hpcleak.sky.instrument import pixel_arcmin
 from hpcleak.sky.pixels import ring_grid
-from hpcleak.sky.transforms import nside_of, pixel_area_sr
-
-
-def pixel_arcmin(nside: int) -> float:
-    return pixel_area_sr(nside) ** 0.5 / RADIANS_PER_ARCMIN
+from hpcleak.sky.transforms import nside_of
 
 
 def layers_from(known: BoolArray, count: int) -> IntArray:

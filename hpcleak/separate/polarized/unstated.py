@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 
 import numpy as np
 
@@ -39,15 +40,16 @@ class ChannelSearch:
             found.append(made[key])
         return found
 
+    def faults_of(self, number: int, splits: FloatArray) -> tuple[str, ...]:
+        """In one channel's maps as delivered, of shape (splits, Q U, pixels)."""
+        channel, search = self.channels[number], self._searches[number]
+        maps = regrade(np.nan_to_num(splits.mean(0)), min(channel.nside, _SEARCH_NSIDE))
+        complaint = search.taper_complaint if self.states_filter[number] else search.complaint
+        return (f"channel {channel.name}: {found}",) if (found := complaint(maps)) else ()
+
     def faults(self, maps_uk: Iterable[FloatArray]) -> tuple[str, ...]:
-        """The first in the channels' maps as delivered, each of shape (splits, Q U, pixels)."""
-        for number, splits in enumerate(maps_uk):
-            channel, search = self.channels[number], self._searches[number]
-            maps = regrade(np.nan_to_num(splits.mean(0)), min(channel.nside, _SEARCH_NSIDE))
-            complaint = search.taper_complaint if self.states_filter[number] else search.complaint
-            if found := complaint(maps):
-                return (f"channel {channel.name}: {found}",)
-        return ()
+        """Those of the first channel that has any."""
+        return next(filter(None, starmap(self.faults_of, enumerate(maps_uk))), ())
 
 
 def _filtered_variance(channel: Observation) -> FloatArray:

@@ -11,9 +11,7 @@ from hpcleak.arrays import BoolArray, FloatArray, IntArray
 from hpcleak.backend import LANES
 from hpcleak.backend.alm import aligned_zeros, to_lanes
 from hpcleak.backend.modes import from_batch, per_row, rows_to, to_batch
-from hpcleak.backend.sparse import plan_filtered_weighting
-from hpcleak.backend.weighting import plan_weighting
-from hpcleak.observe.matrix import ObservationMatrix
+from hpcleak.observe.matrix import ObservationMatrix, plan_observed_weighting
 from hpcleak.observe.probes import Probes
 from hpcleak.sky.instrument import Noise
 from hpcleak.sky.transforms import adjoint, alm_ell, nside_of
@@ -167,11 +165,8 @@ class TemplateWeighting(NoiseWeighting):
         self._templates, self._fields = plan.templates, plan.fields
         templates, weights = plan.templates, plan.filter.weights_sr
         self.weights_sr = weights.astype(np.float32)
-        polarized = plan.fields == 2
-        self._weigh = (
-            plan_filtered_weighting(self.matrix.qu, weights, lmax, lanes, polarized=polarized)
-            if self.matrix
-            else plan_weighting(weights, lmax, lanes, polarized=polarized)
+        self._weigh = plan_observed_weighting(
+            weights, self.matrix, lmax, lanes, polarized=plan.fields == 2
         )
         if self._fields == 1:  # once for each of a lane's skies
             templates = np.concatenate([templates * [[1], [0]], templates * [[0], [1]]])

@@ -5,7 +5,8 @@ from scipy.optimize import nnls
 
 from hpcleak.arrays import FloatArray
 from hpcleak.observe.probes import Probes
-from hpcleak.sky.transforms import nside_of, pixel_area_sr
+from hpcleak.sky.instrument import pixel_arcmin
+from hpcleak.sky.transforms import nside_of
 from hpcleak.spectra.pairs import rough
 from hpcleak.spectra.pairs.part import AnyPlan, PartPlan
 from hpcleak.spectra.pairs.smoothing import smooth_cl
@@ -21,7 +22,7 @@ def tapered_at_the_edge(weights: FloatArray, signal_to_noise: float) -> FloatArr
     A filter turns the largest scales into ringing there, and the maps no longer tell their power.
     """
     kept = weights > 0
-    fwhm_pixels = np.radians(_WIDEST_TAPER_DEG) / np.sqrt(pixel_area_sr(nside_of(weights)))
+    fwhm_pixels = 60 * _WIDEST_TAPER_DEG / pixel_arcmin(nside_of(weights))
     taper = rough.tapered(1.0 * kept, fwhm_pixels)
     while taper[kept].mean() < _LEFT_BY_TAPER and (fwhm_pixels := 0.85 * fwhm_pixels) > 1:
         taper = rough.tapered(1.0 * kept, fwhm_pixels)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hpcleak.arrays import BoolArray, ComplexArray, FloatArray
-from hpcleak.sky.instrument import RADIANS_PER_ARCMIN
+from hpcleak.sky.instrument import pixel_arcmin
 from hpcleak.sky.masks import gaussian_sum
 from hpcleak.sky.pixels import regrade
 from hpcleak.sky.transforms import (
@@ -31,8 +31,7 @@ _PROFILE_ROUNDS = 3
 
 
 def _smoothed(values: FloatArray, fwhm_pixels: float) -> FloatArray:
-    pixel_arcmin = math.sqrt(pixel_area_sr(nside_of(values))) / RADIANS_PER_ARCMIN
-    return gaussian_sum(values, fwhm_pixels * pixel_arcmin)
+    return gaussian_sum(values, fwhm_pixels * pixel_arcmin(nside_of(values)))
 
 
 def tapered(weights: FloatArray, fwhm_pixels: float = _TAPER_PIXELS) -> FloatArray:

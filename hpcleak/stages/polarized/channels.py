@@ -48,10 +48,6 @@ def _with_measured_noise(seen: Observation, splits: FloatArray | None) -> Observ
     return replace(seen, noise=measured_noise(nulls, seen.mask, pattern, seen.lmax))
 
 
-def _has_matrices(config: PolarizedConfig) -> bool:
-    return any(each.observation_matrix for each in config.channels)
-
-
 def with_stand_in_noise(config: PolarizedConfig) -> PolarizedConfig:
     """So that the channels can be read before their splits or simulations give their noise."""
     entries = [
@@ -68,7 +64,7 @@ def stated_channels(config: PolarizedConfig, reader: ChannelReader) -> list[Obse
     found = reader.each(with_stand_in_noise(config), config.ilc.nside, with_noise=True)
     return [
         _with_measured_noise(each.observation, each.maps_uk)
-        if _needs_measuring(entry) and not _has_matrices(config)
+        if _needs_measuring(entry) and not config.has_matrices
         else each.observation
         for entry, each in zip(config.channels, found, strict=True)
     ]
@@ -99,7 +95,7 @@ def with_own_noise(
                     )
                 maps = NoiseMaps(RefilteredNoise(files, ways))
             found.append(replace(each, noise=maps.model(kept, each.lmax), noise_maps=maps))
-        elif _needs_measuring(entry) and _has_matrices(config):
+        elif _needs_measuring(entry) and config.has_matrices:
             splits = refiltered(np.asarray(reader.maps(entry, number)), ways)
             found.append(_with_measured_noise(replace(each, mask=known), splits))
         else:
@@ -109,17 +105,14 @@ def with_own_noise(
     return found
 
 
-def common_maps(config: PolarizedConfig, reader: ChannelReader, beam: CommonBeam) -> ChannelMaps:
-    """Without splits, an array of shape (channels, Q U, pixels)."""
-    stacks: list[FloatArray] = [
-        beam.applied_to(number, np.asarray(reader.maps(entry, number)))
-        for number, entry in enumerate(config.channels)
-    ]
-    return stacks if any(len(each) > 1 for each in stacks) else np.concatenate(stacks)
-
-
-def processing_faults(
-    config: PolarizedConfig, reader: ChannelReader, search: ChannelSearch
-) -> tuple[str, ...]:
-    maps = (np.asarray(reader.maps(each, number)) for number, each in enumerate(config.channels))
-    return () if config.simulated else search.faults(maps)
+def common_maps(
+    config: PolarizedConfig, reader: ChannelReader, beam: CommonBeam, search: ChannelSearch
+) -> tuple[ChannelMaps, tuple[str, ...]]:
+    """Without splits, an array of shape (channels, Q U, pixels); and what the search finds."""
+    stacks: list[FloatArray] = []
+    faults: tuple[str, ...] = ()
+    for number, entry in enumerate(config.channels):
+        splits = np.asarray(reader.maps(entry, number))
+        stacks.append(beam.applied_to(number, splits))
+        faults = faults or search.faults_of(number, splits)
+    return stacks if any(len(each) > 1 for each in stacks) else np.concatenate(stacks), faults

@@ -42,7 +42,6 @@ from hpcleak.stages.inputs import load_mask, load_theory
 from hpcleak.stages.leakage.inputs import load_prior
 from hpcleak.stages.polarized.channels import (
     common_maps,
-    processing_faults,
     stated_channels,
     with_own_noise,
 )
@@ -223,6 +222,11 @@ def load_inputs(config: PolarizedConfig, *, check_probes: bool = False) -> Polar
     of_all = config.is_probed or config.forecast.scan_polynomials
     stated = [bool(of_all or each.observation_matrix) for each in config.channels]
     search = ChannelSearch(delivered, stated, known)
+    maps_uk, faults = (
+        (_foregrounds(config, common_beam, reader.frame), ())
+        if config.simulated
+        else common_maps(config, reader, common_beam, search)
+    )
     return PolarizedInputs(
         experiment=experiment,
         delivered=delivered,
@@ -231,9 +235,7 @@ def load_inputs(config: PolarizedConfig, *, check_probes: bool = False) -> Polar
         is_simulated=config.simulated,
         simulated_splits=config.forecast.splits or 1,
         prior=load_prior(Prior(), resolution.lmax),
-        maps_uk=_foregrounds(config, common_beam, reader.frame)
-        if config.simulated
-        else common_maps(config, reader, common_beam),
-        faults=processing_faults(config, reader, search),
+        maps_uk=maps_uk,
+        faults=faults,
         frame=reader.frame,
     )

@@ -11,8 +11,8 @@ import numpy as np
 from hpcleak.arrays import BoolArray
 from hpcleak.config.polarized import PolarizedConfig
 from hpcleak.errors import InputError
-from hpcleak.io.hdf5 import create_file, is_current, write_quantities
-from hpcleak.io.matrices import MappedArrays, load_matrix
+from hpcleak.io.hdf5 import is_current
+from hpcleak.io.matrices import MappedArrays, load_matrix, store_matrix
 from hpcleak.observe.matrix import ObservationMatrix
 from hpcleak.observe.observation import Observation
 from hpcleak.observe.projections import scan_filter, shared_projection
@@ -39,7 +39,7 @@ def under_one_matrix(
         scans = mean_depth(channels), forecast.scan_polynomials
         common = scan_filter(*scans, forecast.scan_length_deg or _SCAN_LENGTH_DEG)
         return _under(_stored(config, common), channels), as_they_are
-    if not any(each.observation_matrix for each in config.channels):
+    if not config.has_matrices:
         return channels, as_they_are
     if others := {each.nside for each in channels} - {nside}:
         raise InputError(
@@ -111,6 +111,5 @@ def _stored(config: PolarizedConfig, matrix: ObservationMatrix) -> ObservationMa
     """In the run's folder, as a user's is, so that a node's ranks share one copy."""
     path = config.output / f"matrix-{_digest(matrix)[-12:]}.h5"
     if not is_current(path, "matrix", {}):
-        with create_file(path, "matrix", {}) as file:
-            write_quantities(file, {name: (each, "1") for name, each in matrix.arrays.items()})
+        store_matrix(path, matrix)
     return ObservationMatrix(MappedArrays(path))

@@ -133,8 +133,7 @@ class PartReader:
         number, stokes = self._parts[index]
         config, name, frame = self.config, self.channels[index], self.frame
         entry = config.channels[number]
-        levels = entry.noise_uk_arcmin, entry.noise_spectrum, entry.sigma0_uk, entry.variance_file
-        states_noise = any(level is not None for level in levels)
+        states_noise = entry.states_noise
         rotation = Mask(frame=frame, rotate_maps=self._rotates(entry))
         reader = ChannelReader(rotation, frame, polarized=stokes == "QU")
         try:
@@ -172,7 +171,7 @@ class PartReader:
         if not (kept := kept & observation.mask).any():
             return observation, []
         paths = [path for path in entry.matrix_files if path]
-        if len({file_hash(path) for path in paths}) == 1:
+        if len(paths) > 1 and len({file_hash(path) for path in paths}) == 1:
             paths = paths[:1]
         output, polarized = self.config.output, observation.polarized
         if matrices := [load_matrix(path, kept, output, polarized=polarized) for path in paths]:
