@@ -87,8 +87,7 @@ def test_the_map_is_the_cmb_and_no_more_than_the_noise_that_the_weights_leave(cl
     resolution, mask = cleaner.inputs.experiment.resolution, cleaner.inputs.experiment.mask
     maps = turn(PLAIN.sky(0.0, 1, noise=1e-3), np.ones(6))
     noise = PLAIN.sky(0.0, 1) - PLAIN.sky(0.0, 1, noise=1e-3)
-    separation = cleaner.clean(maps + noise).separation
-    found = cleaned_map(separation, first_maps(cleaner.at_one_resolution(maps)))
+    found = cleaned_map(cleaner.clean(maps + noise), first_maps(cleaner.at_one_resolution(maps)))
     truth = PLAIN.seen(PLAIN.cmb_alm(0.0, 1), resolution.fwhm_arcmin)[:, mask]
     assert np.isnan(found[:, ~mask]).all()
     assert np.sum(found[:, mask] * truth) / np.sum(truth**2) == pytest.approx(1, abs=0.03)

@@ -1,5 +1,6 @@
 """From the channels' maps to the band sums of the cleaned sky, its map, and r."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from hpcleak.backend.weighting import lanes_for
 from hpcleak.infer.checks import Judgement, fine_faults, judge_sky, refused, screened_separation
 from hpcleak.infer.cleaned_spectra import CleanedSpectra, LensingPrior, LikeliestR
 from hpcleak.infer.r_posterior import Bounds, RPosterior
-from hpcleak.separate.polarized.experiment import PolarizedExperiment
+from hpcleak.separate.polarized.experiment import PolarizedExperiment, weighted_map
 from hpcleak.separate.polarized.separation import Separation
 from hpcleak.separate.polarized.sums import (
     ChannelMaps,
@@ -19,7 +20,8 @@ from hpcleak.separate.polarized.sums import (
     maps_to_filter,
     own_sums,
 )
-from hpcleak.sky.transforms import analyse, scaled, synthesise
+from hpcleak.separate.polarized.template import Template, find_template, without_template
+from hpcleak.sky.transforms import scaled
 from hpcleak.spectra.analysis import Analysis, Summariser
 from hpcleak.spectra.angles import Angles
 from hpcleak.spectra.band_model import BandModel
@@ -34,6 +36,7 @@ class Cleaned:
     """`faults` are the reasons to refuse the sky, which `force` has overridden."""
 
     separation: Separation
+    template: Template | None
     spectra: CleanedSpectra
     faults: tuple[str, ...]
 
@@ -66,19 +69,27 @@ class Cleaned:
     def verdict(self) -> Judgement:
         return judge_sky(self.separation, self.spectra, self.faults)
 
-    def foreground_shift(self, foregrounds: CrossSpectra) -> float:
-        """What known foregrounds add to r, beyond the residual that was taken out."""
-        left = foregrounds.weighted(self.separation.weights)[1]
+    def foreground_shift(self, foregrounds: ChannelSums) -> float:
+        """What known foregrounds add to r, beyond the template and the residual."""
+        experiment, alm = self.separation.experiment, foregrounds.alm
+        if self.template:
+            alm = self.template.taken_out(experiment, alm)
+        cross = CrossSpectra.of(alm, experiment.bands, foregrounds.per_ell)
+        left = cross.weighted(self.separation.weights)[1]
         return self.spectra.r_shift(left - self.spectra.residual[1])
 
 
 @dataclass(frozen=True)
 class ChannelFilter:
-    """One filter for all channels, so that it commutes with their weights."""
+    """One filter for all channels, so that it commutes with their weights.
+
+    `window`, if there is one, cuts the filtered skies further.
+    """
 
     experiment: PolarizedExperiment
     analysis: Analysis
     model: BandModel
+    window: Callable[[ComplexArray], ComplexArray] | None = None
 
     @cached_property
     def _summariser(self) -> Summariser:
@@ -91,7 +102,8 @@ class ChannelFilter:
         return np.pad(weights[:2], ((0, 0), (0, 0), (2, 0)))
 
     def __call__(self, maps: list[FloatArray]) -> ComplexArray:
-        return self._summariser.filtered_alm([self.analysis.downgrade(each) for each in maps])
+        alm = self._summariser.filtered_alm([self.analysis.downgrade(each) for each in maps])
+        return self.window(alm) if self.window else alm
 
     def sums_in(self, alm: ComplexArray) -> FloatArray:
         """Each filtered map's own EE and BB sums."""
@@ -128,6 +140,7 @@ class Cleaning:
     filter: ChannelFilter
     noise_sums: FloatArray
     gap_leak: FloatArray
+    takes_template: bool
     marginalises_residual: bool
     r_prior: Bounds
     lensing: LensingPrior
@@ -150,6 +163,12 @@ class Cleaning:
         refused(known, force)
         separation, faults = screened_separation(self.filter.experiment, self.expected, sums, force)
         known += refused(self.filter.smoothing_faults(separation.weights, sums), force)
+        template = None
+        if self.takes_template and self.marginalises_residual and not faults:
+            template = find_template(
+                separation, sums, self.filter, self.filter.analysis.filter.b_depth
+            )
+            separation = without_template(separation, sums, template)
         residual = separation.residual * self.marginalises_residual
         model = self.filter.model
         leak, weights = self.gap_leak, separation.weights[1] * separation.gains
@@ -165,24 +184,16 @@ class Cleaning:
             lensing=self.lensing,
         )
         faults = known + faults or fine_faults(separation, spectra, force)
-        return Cleaned(separation, spectra, faults)
+        return Cleaned(separation, template, spectra, faults)
 
 
-def cleaned_map(separation: Separation, maps_uk: FloatArray) -> FloatArray:
-    """Q and U, with each band of E and of B under its own weights; NaN outside the mask.
-
-    One set of weights is applied in pixels. Only the channels' differences from that map are
-    split into E and B on the cut sky, and those hold no CMB to leak.
-    """
-    experiment, gains = separation.experiment, separation.gains
-    lmax, weights = experiment.resolution.lmax, separation.weights * gains
-    maps = separation.angles.taken_out_of_maps(maps_uk * experiment.mask) / gains[:, None, None]
-    common = weights[1, experiment.bands.start]
-    base = np.tensordot(common, maps, 1)
-    changes = experiment.per_ell(weights - common).swapaxes(0, 1)
-    alm = sum(
-        scaled(analyse(each - base, lmax, iterations=1), change)
-        for each, change in zip(maps, changes, strict=True)
-    )
-    cleaned = base + synthesise(np.asarray(alm), experiment.resolution.nside)
-    return np.where(experiment.mask, separation.mean_gain * cleaned, np.nan)
+def cleaned_map(cleaned: Cleaned, maps_uk: FloatArray) -> FloatArray:
+    """Q and U, with each band of E and of B under its own weights; NaN outside the mask."""
+    separation, template = cleaned.separation, cleaned.template
+    experiment, weights = separation.experiment, separation.weights
+    maps = separation.angles.taken_out_of_maps(maps_uk * experiment.mask)
+    if template:
+        weights = np.dstack([weights, -np.sum(weights * template.spectrum, axis=-1)])
+        maps = np.vstack([maps, [template.maps]])
+    found = weighted_map(experiment, weights, maps, iterations=1)
+    return np.where(experiment.mask, separation.mean_gain * found, np.nan)

@@ -7,7 +7,7 @@ import numpy as np
 from hpcleak.arrays import FloatArray
 from hpcleak.infer.checks import Judgement
 from hpcleak.infer.cleaning import Cleaned
-from hpcleak.spectra.cross import CrossSpectra
+from hpcleak.separate.polarized.sums import ChannelSums
 
 SKY_COLUMNS = ("r", "r_lo", "r_hi", "r_upper_95", "is_detection", "foreground_shift")
 _HEADLINE = ("true_r", "quoted_sigma_r", "bias", "bias_error", "coverage")
@@ -16,10 +16,10 @@ _FEWEST_SKIES = 50
 _NOMINAL_COVERAGE = 0.6827
 
 
-def score_sky(cleaned: Cleaned, foreground_cross: CrossSpectra) -> dict[str, float]:
+def score_sky(cleaned: Cleaned, foregrounds: ChannelSums) -> dict[str, float]:
     """`foreground_shift` is what foregrounds add to the likeliest r, beyond their fitted part."""
     posterior, found = cleaned.spectra.posterior, cleaned.spectra.likeliest
-    shift = cleaned.foreground_shift(foreground_cross)
+    shift = cleaned.foreground_shift(foregrounds)
     limit = posterior.r_quantile(0.95)
     return dict(
         zip(

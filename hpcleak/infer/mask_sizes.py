@@ -16,8 +16,7 @@ from hpcleak.separate.polarized.pilot import residual_cl
 from hpcleak.separate.polarized.sums import ChannelMaps, first_maps, maps_to_filter
 from hpcleak.sky.instrument import pixel_arcmin
 from hpcleak.sky.masks import smooth_mask
-from hpcleak.sky.transforms import adjoint, lmax_of, nside_of, pixel_area_sr, synthesise
-from hpcleak.spectra.cross import CrossSpectra
+from hpcleak.sky.transforms import adjoint, lmax_of, nside_of, pixel_area_sr, scaled, synthesise
 
 WINDOW_SKIES = 16
 _KEPT_SHARES = (0.8, 0.6, 0.4)  # of the sky's weight
@@ -26,20 +25,23 @@ _TAPER_ARCMIN, _TAPER_PIXELS = 360.0, 3
 
 @dataclass(frozen=True)
 class _Window:
-    """`sky` is the share of the whole sky that it keeps, and `modes` that of the mask's modes."""
+    """`sky` is the share of the whole sky that it keeps, and `modes` that of the mask's modes.
+
+    `gain` multiplies the cut E and B at each ℓ.
+    """
 
     values: FloatArray
     sky: float
     modes: float
+    gain: FloatArray
 
     def __call__(self, alm: ComplexArray) -> ComplexArray:
         """E and B are each cut as a scalar map, so they stay apart."""
         nside, lmax = nside_of(self.values), lmax_of(alm)
         per_pixel = (self.values * pixel_area_sr(nside)).astype(np.float32)
         rows = alm.reshape(-1, 1, alm.shape[-1])
-        return np.reshape(
-            [adjoint(synthesise(a, nside) * per_pixel, lmax) for a in rows], alm.shape
-        )
+        cut = [adjoint(synthesise(a, nside) * per_pixel, lmax) for a in rows]
+        return scaled(np.reshape(cut, alm.shape), self.gain)
 
 
 def _windows(cleaning: Cleaning, brightness: FloatArray) -> Iterator[_Window]:
@@ -49,7 +51,7 @@ def _windows(cleaning: Cleaning, brightness: FloatArray) -> Iterator[_Window]:
         kept = mask & (brightness <= limit)
         values = smooth_mask(kept, taper_arcmin) / smooth_mask(mask, taper_arcmin).clip(1e-2)
         whole, cut = (each.sum() ** 2 / np.sum(each**2) for each in (depth, depth * values**2))
-        yield _Window(values, float(kept.mean()), float(cut / whole))
+        yield _Window(values, float(kept.mean()), float(cut / whole), np.ones(3 * nside_of(mask)))
 
 
 def r_by_mask(
@@ -69,13 +71,12 @@ def r_by_mask(
     uncut = np.array([by.sums_in(each).sum(0) for each in simulated])
     for window in _windows(cleaning, residual_cl(whole.separation, first_maps(maps))):
         kept, of_noise = [by.sums_in(window(each)).sum(0) for each in simulated] / uncut
-        sums = by.sums_of(maps, window(alm))
-        both = CrossSpectra(sums.both.sums / np.sqrt(kept[:, None] * kept)[..., None, None])
-        sums = replace(sums, both=both, null_sums=sums.null_sums / kept[..., None])
+        cut = replace(window, gain=by.experiment.per_ell(kept[..., None] ** -0.5)[:, 0])
+        sums = by.sums_of(maps, cut(alm))
         model = replace(by.model, relative_covariance=by.model.relative_covariance / window.modes)
         smaller = replace(
             cleaning,
-            filter=replace(by, model=model),
+            filter=replace(by, model=model, window=cut),
             noise_sums=cleaning.noise_sums * of_noise / kept,
         )
         try:

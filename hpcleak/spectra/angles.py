@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from hpcleak.arrays import FloatArray
+from hpcleak.arrays import Array, FloatArray
 from hpcleak.spectra.cross import CrossSpectra
 
 _PRIOR_SIGMA = np.radians(5.0)  # bounds only the angles that the maps say nothing of
@@ -59,8 +59,12 @@ class Angles:
 
     def taken_out_of_maps(self, maps: FloatArray) -> FloatArray:
         """Of shape (maps, Q U, pixels)."""
+        return self.turned_back(maps, turned(maps))
+
+    def turned_back(self, skies: Array, turned_skies: Array) -> Array:
+        """The true skies, as maps or as filtered a_ℓm."""
         twice = 2 * self.radians[:, None, None]
-        return np.cos(twice) * maps - np.sin(twice) * turned(maps)
+        return np.cos(twice) * skies - np.sin(twice) * turned_skies
 
 
 def _turned_back(both: CrossSpectra, radians: FloatArray) -> FloatArray:

@@ -40,6 +40,11 @@ class CrossSpectra:
         """One field's sums, of shape (bands, maps, maps)."""
         return self.sums[field, field]
 
+    @property
+    def blocks(self) -> FloatArray:
+        """Those of E's bands, and then those of B's."""
+        return np.concatenate([self.power(0), self.power(1)])
+
     def weighted(self, weights: FloatArray) -> FloatArray:
         """From weights of shape (…, E B, bands, maps) to that map's (…, EE BB EB, bands)."""
         first, second = (weights[..., fields, :, :] for fields in FIELD_PAIRS)

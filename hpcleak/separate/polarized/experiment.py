@@ -14,6 +14,7 @@ from hpcleak.separate.weights import live_channels
 from hpcleak.sky.bins import Bins
 from hpcleak.sky.instrument import Noise, gaussian_beam
 from hpcleak.sky.pixels import regrade
+from hpcleak.sky.transforms import analyse, scaled, synthesise
 from hpcleak.spectra.ranges import summary_lmax
 
 
@@ -77,6 +78,24 @@ def on_grid(channel: Observation, nside: int) -> Observation:
 def mean_depth(channels: Sequence[Observation]) -> FloatArray:
     """The inverse of their mean relative variance. It is 0 where any of them saw nothing."""
     return 1 / np.mean([each.relative_variance for each in channels], axis=0)
+
+
+def weighted_map(
+    experiment: PolarizedExperiment, weights: FloatArray, maps: FloatArray, *, iterations: int
+) -> FloatArray:
+    """The sum of masked channels, with each band of E and of B under its own weights.
+
+    One set of weights is applied in pixels. What the others change is all that is split into E and
+    B on the cut sky, and it holds nothing that all the sets treat alike, such as the CMB.
+    """
+    lmax, common = experiment.resolution.lmax, weights[1, experiment.bands.start]
+    changes, maps = experiment.per_ell(weights - common).swapaxes(0, 1), maps.astype(np.float32)
+    alm = sum(
+        scaled(analyse(each, lmax, iterations=iterations), change)
+        for each, change in zip(maps, changes, strict=True)
+    )
+    changed = synthesise(np.asarray(alm), experiment.resolution.nside)
+    return np.tensordot(common.astype(np.float32), maps, 1) + changed
 
 
 def _or_zeros(anisotropy: FloatArray | None) -> FloatArray:

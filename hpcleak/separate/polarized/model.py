@@ -13,10 +13,13 @@ from hpcleak.arrays import FloatArray, IntArray
 from hpcleak.separate.polarized.moments import (
     DUST,
     DUST_BEND,
+    DUST_SQUARE,
     DUST_TILT,
     INDEX_MEAN,
     IS_DUST,
+    MISSED_TILT,
     SYNCHROTRON,
+    SYNCHROTRON_SQUARE,
     SYNCHROTRON_TILT,
     Passbands,
 )
@@ -31,7 +34,10 @@ CORRELATION, WARMTH, CMB, LOCALS = range(MOMENTS, MOMENTS + 4)
 _LN_POWERS = np.eye(MOMENTS)
 _LN_POWERS[:, DUST], _LN_POWERS[:, SYNCHROTRON] = IS_DUST, ~IS_DUST
 _LN_POWERS[DUST_BEND, DUST_TILT] = 1
-_LN_POWERS[[-2, -1], [DUST_TILT, SYNCHROTRON_TILT]] = 2
+_LN_POWERS[[DUST_SQUARE, SYNCHROTRON_SQUARE], [DUST_TILT, SYNCHROTRON_TILT]] = 2
+_LN_POWERS[MISSED_TILT, DUST] = 0
+_OF_WHOLE_TILT = _LN_POWERS[:, DUST_TILT] * (np.arange(MOMENTS) != DUST_TILT)
+_TILTS, _FOLLOWED = [DUST_TILT, MISSED_TILT], [DUST_BEND, DUST_SQUARE]
 _STEP = 1e-7
 
 
@@ -70,6 +76,31 @@ class Parameters:
         return np.hstack([np.tile(np.arange(self.shared), (len(own), 1)), own])
 
 
+@dataclass(frozen=True, kw_only=True)
+class Leftover:
+    """How the model changes when a template of the dust's tilt has been taken out.
+
+    The template was made of the channels under `weights`, and taken out with `spectrum`; both are
+    for gains of 1, and have a row for each block. It is expected to miss the power `missed`. It
+    follows the other foregrounds and the noise a little, which adds `foregrounds` and `noise` to
+    their covariances. `before` holds the blocks' parameters as they were fitted without it.
+    """
+
+    weights: FloatArray
+    spectrum: FloatArray
+    missed: FloatArray
+    foregrounds: FloatArray
+    noise: FloatArray
+    before: FloatArray
+
+    def spectra(self, whole: FloatArray) -> FloatArray:
+        """Any moment of the dust is the dust times a field, so the template takes all it sees."""
+        left = whole.copy()
+        left[:, _FOLLOWED] -= whole[:, _FOLLOWED] @ self.weights[..., None] * self.spectrum[:, None]
+        left[:, _TILTS] = (self.spectrum - self.before[:, [WARMTH]] * left[:, DUST_BEND])[:, None]
+        return left
+
+
 @dataclass(frozen=True)
 class BlockModel:
     """`unit` is each block's band sum for D_ℓ = 1 µK², and `cmb` that for the fiducial CMB.
@@ -81,6 +112,17 @@ class BlockModel:
     unit: FloatArray
     cmb: FloatArray
     noise: FloatArray
+    leftover: Leftover | None = None
+
+    @cached_property
+    def powers(self) -> tuple[FloatArray, FloatArray]:
+        """The moments' powers are exp(this matrix times a block's parameters), times these."""
+        matrix, factors = _LN_POWERS.copy(), np.outer(self.unit, np.ones(MOMENTS))
+        factors[:, MISSED_TILT] = self.leftover.missed if self.leftover else 0
+        if self.leftover:
+            matrix[:, DUST_TILT] -= _OF_WHOLE_TILT
+            factors *= np.exp(np.outer(self.leftover.before[:, DUST_TILT], _OF_WHOLE_TILT))
+        return matrix, factors
 
 
 @dataclass(frozen=True)
@@ -96,43 +138,46 @@ class Covariance:
 
     def _spectra_at(self, indices: FloatArray) -> FloatArray:
         """Shape (blocks, moments, channels)."""
-        spectra = self.model.passbands.spectra(indices) * self.gains
-        spectra = np.tile(spectra, (len(self.at.local), 1, 1))
-        spectra[:, DUST_TILT] += self.at.local[:, WARMTH, None] * spectra[:, DUST_BEND]
-        return spectra
+        spectra = np.tile(self.model.passbands.spectra(indices), (len(self.at.local), 1, 1))
+        if self.model.leftover:
+            spectra = self.model.leftover.spectra(spectra)
+        spectra[:, _TILTS] += self.at.local[:, WARMTH, None, None] * spectra[:, [DUST_BEND]]
+        return spectra * self.gains
 
     @cached_property
-    def _spectra(self) -> FloatArray:
+    def spectra(self) -> FloatArray:
         return self._spectra_at(self.at.indices)
 
     @cached_property
-    def _rms(self) -> FloatArray:
-        return np.sqrt(np.exp(self.at.local[:, :MOMENTS] @ _LN_POWERS.T) * self.model.unit[:, None])
+    def rms(self) -> FloatArray:
+        matrix, factors = self.model.powers
+        return np.sqrt(np.exp(self.at.local[:, :MOMENTS] @ matrix.T) * factors)
 
     @cached_property
-    def _weighted(self) -> FloatArray:
+    def weighted(self) -> FloatArray:
         """The moments' covariance, times their spectra."""
-        scaled = self._rms[..., None] * self._spectra
+        scaled = self.rms[..., None] * self.spectra
         scaled[:, :2] += np.tanh(self.at.local[:, CORRELATION, None, None]) * scaled[:, 1::-1]
-        return self._rms[..., None] * scaled
+        return self.rms[..., None] * scaled
 
     @cached_property
     def foregrounds(self) -> FloatArray:
-        return self._spectra.mT @ self._weighted
+        leftover = self.model.leftover
+        return self.spectra.mT @ self.weighted + (leftover.foregrounds if leftover else 0)
 
     @property
     def higher_moments(self) -> FloatArray:
         """The spectra of all but dust and synchrotron themselves, each times its rms."""
-        return (self._rms[..., None] * self._spectra)[:, DUST_TILT:]
+        return (self.rms[..., None] * self.spectra)[:, DUST_TILT:]
 
     def left_by(self, weights: FloatArray, block: int) -> FloatArray:
         """What these weights leave of a block's dust and of its synchrotron, each on its own."""
-        left = (self._rms[block] * (self._spectra[block] @ weights)) ** 2
+        left = (self.rms[block] * (self.spectra[block] @ weights)) ** 2
         return np.array([left[IS_DUST].sum(), left[~IS_DUST].sum()])
 
     @cached_property
     def noise(self) -> FloatArray:
-        """The diagonal alone."""
+        """Each channel's own."""
         return self.model.noise * np.exp(self.at.ln_noise)
 
     @cached_property
@@ -141,26 +186,30 @@ class Covariance:
         return self.foregrounds + cmb[:, None, None] * np.outer(self.gains, self.gains)
 
     @cached_property
+    def noise_matrix(self) -> FloatArray:
+        leftover, own = self.model.leftover, self.noise[:, :, None] * np.eye(self.gains.size)
+        return own + (leftover.noise if leftover else 0)
+
+    @cached_property
     def total(self) -> FloatArray:
-        return self.signal + self.noise[:, :, None] * np.eye(self.gains.size)
+        return self.signal + self.noise_matrix
 
     def derivatives(self) -> FloatArray:
         """By each of `Parameters.positions`: (blocks, parameters, channels, channels)."""
-        spectra, weighted, eye = self._spectra, self._weighted, np.eye(self.gains.size)
+        spectra, weighted, eye = self.spectra, self.weighted, np.eye(self.gains.size)
         steps = _STEP * np.eye(INDEX_MEAN.size)
         by_index = [self._spectra_at(self.at.indices + step) - spectra for step in steps]
-        slope = self._rms[:, :2].prod(1) / np.cosh(self.at.local[:, CORRELATION]) ** 2
+        slope = self.rms[:, :2].prod(1) / np.cosh(self.at.local[:, CORRELATION]) ** 2
         cmb = self.model.cmb[:, None] * self.gains / 2
         left = np.stack([slope[:, None] * spectra[:, DUST], spectra[:, DUST_BEND], cmb], 1)
-        right = np.stack(
-            np.broadcast_arrays(spectra[:, SYNCHROTRON], weighted[:, DUST_TILT], self.gains), 1
-        )
+        tilts = weighted[:, _TILTS].sum(1)
+        right = np.stack(np.broadcast_arrays(spectra[:, SYNCHROTRON], tilts, self.gains), 1)
         halves = np.concatenate(
             [
                 np.stack(by_index, 1).mT @ weighted[:, None] / _STEP,
                 eye[:, :, None] * self.signal[:, :, None],
                 self.noise[:, :, None, None] * (eye[:, :, None] * eye[:, None] / 2),
-                (_LN_POWERS.T[:, None] * spectra.mT[:, None] / 2) @ weighted[:, None],
+                (self.model.powers[0].T[:, None] * spectra.mT[:, None] / 2) @ weighted[:, None],
                 left[..., None] * right[:, :, None],
             ],
             axis=1,

@@ -20,8 +20,11 @@ INDEX_MEAN = np.array([1.54, np.log(19.6), -3.05, 0.0, 0.0])
 INDEX_SIGMA = np.array([0.15, 0.15, 0.25, 0.02, 0.05])
 
 DUST, SYNCHROTRON, DUST_TILT, DUST_BEND, SYNCHROTRON_TILT = range(5)
-IS_DUST = np.array([1, 0, 1, 1, 0, 1, 0], bool)
-"""The rows of `Passbands.spectra`: the five above, then the squares of the two tilts.
+DUST_SQUARE, SYNCHROTRON_SQUARE, MISSED_TILT = range(5, 8)
+IS_DUST = np.array([1, 0, 1, 1, 0, 1, 0, 1], bool)
+"""The rows of `Passbands.spectra`. The squares are the tilts' own.
+
+`MISSED_TILT` is the dust's tilt again: the part that a template of it is expected to miss.
 
 A change of the dust's temperature is mostly a tilt. The bend is the rest of it, for a unit tilt.
 """
@@ -60,5 +63,6 @@ class Passbands:
             synchrotron * ln_synchrotron,
             dust * ln_dust**2 / 2,
             synchrotron * ln_synchrotron**2 / 2,
+            dust * ln_dust,
         ]
         return (rows * cmb_per_rj(ghz)) @ self.shares.T

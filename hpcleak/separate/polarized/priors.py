@@ -71,6 +71,7 @@ _PROCESSES = [
     _scatter(0.08, 1.3),  # of the synchrotron's tilt
     _share(1.4),  # and of the tilts' squares
     _share(0.7),
+    _Process(level=(0, 0.3), slope=(0, 0.15), b_less_e=(0, 0.1), bends=0.1),  # of the missed tilt
     _Process(level=(0.2, 0.4), slope=(0, 0.15), b_less_e=(0, 0.1), bends=0.15),  # correlation
     _Process(level=(0.25, 0.25), slope=(0, 0.05), b_less_e=(0, 0.03), bends=0.05),  # warmth
 ]

@@ -67,7 +67,11 @@ class Separation:
     @property
     def noise(self) -> FloatArray:
         """What the weights leave of it."""
-        return np.sum(self.weights**2 * self.channel_noise, axis=-1)
+        return self._left_of(self.fit.covariance.noise_matrix)
+
+    def _left_of(self, covariance: FloatArray) -> FloatArray:
+        weights = self.fit.weights
+        return self._by_field(np.einsum("bi,bij,bj->b", weights, covariance, weights))
 
     @cached_property
     def _widened(self) -> Fit:
@@ -98,9 +102,8 @@ class Separation:
     @cached_property
     def residual(self) -> FloatArray:
         """What they leave of the foregrounds."""
-        weights, foregrounds = self.fit.weights, self.fit.covariance.foregrounds
-        left = np.einsum("bi,bij,bj->b", weights, foregrounds, weights)
-        return self._by_field(left + self.fit.floor_slopes() @ self._widened.step)
+        last_step = self._by_field(self.fit.floor_slopes() @ self._widened.step)
+        return self._left_of(self.fit.covariance.foregrounds) + last_step
 
     @cached_property
     def sums(self) -> FloatArray:
@@ -168,7 +171,7 @@ def separate(experiment: PolarizedExperiment, expected: Expected, sums: ChannelS
     at = None
     for attempt in range(_MAX_ROUNDS):
         angles, cross = better, better.taken_out(sums.both)
-        blocks = Blocks(np.concatenate([cross.power(0), cross.power(1)]), modes, usable)
+        blocks = Blocks(cross.blocks, modes, usable)
         fit = fit_blocks(model, blocks, prior.cooled(at) if at else prior, at)
         at = fit.covariance.at
         wiener = (fit.covariance.signal @ fit.precision)[:bands]

@@ -52,6 +52,10 @@ class ChannelSums:
     """The correlations of the channels' Q, and of their U, on small scales."""
     alm: ComplexArray
     """Each channel's E and B, which show where on the sky its power lies."""
+    turned_alm: ComplexArray
+    maps: FloatArray
+    """Each channel's Q and U, before the filter."""
+    per_ell: FloatArray
 
     @classmethod
     def of(
@@ -69,12 +73,16 @@ class ChannelSums:
         if nulls.any():
             weights = per_ell[:, None] * bands.members(bands.lmax)
             null_sums = np.tensordot(own_sums(alm[2 * count :], weights), means, (0, 0))
+        first = first_maps(maps)
         return cls(
             both=CrossSpectra.of(alm[: 2 * count], bands, per_ell),
             null_sums=null_sums,
             nulls=nulls,
-            likeness=_likeness(first_maps(maps), experiment.mask),
+            likeness=_likeness(first, experiment.mask),
             alm=alm[:count],
+            turned_alm=alm[count : 2 * count],
+            maps=first,
+            per_ell=per_ell,
         )
 
 

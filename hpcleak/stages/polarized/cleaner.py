@@ -15,6 +15,7 @@ from hpcleak.io.analyses import load_calibration
 from hpcleak.io.hdf5 import settings_in
 from hpcleak.io.provenance import changed_keys, started_config
 from hpcleak.separate.polarized.sums import ChannelMaps
+from hpcleak.separate.polarized.template import can_find_template
 from hpcleak.sky.gaps import healpix_array
 from hpcleak.stages.polarized.channel_skies import read_channel_skies
 from hpcleak.stages.polarized.declared import CALIBRATION_FOLDER, POLARIZED
@@ -32,10 +33,13 @@ def load_cleaning(config: PolarizedConfig, inputs: PolarizedInputs) -> Cleaning:
     by, priors = load_filter(config, inputs), config.posterior
     simulated = read_channel_skies(config, inputs, by)
     error = PLANCK_LENSING_ERROR if priors.lensing_error is None else priors.lensing_error
+    # The template's own simulations know neither a map-maker's filter nor the user's noise.
+    is_plain = not (by.model.is_of_filtered_maps or inputs.noise_simulations)
     return Cleaning(
         filter=by,
         noise_sums=simulated["sums"],
         gap_leak=simulated["gap_leak"].mean(0),
+        takes_template=is_plain and can_find_template(inputs.experiment),
         marginalises_residual=priors.marginalise_residual,
         r_prior=priors.r,
         lensing=LensingPrior(priors.lensing_amplitude, error),

@@ -46,7 +46,7 @@ def write_products(
     posterior, likeliest, bandpowers = spectra.posterior, spectra.likeliest, cleaned.bandpowers
     separation, verdict, analysis = cleaned.separation, cleaned.verdict, spectra.analysis
     null_ratio, null_error = null_test(separation)
-    cmb, channels = cleaned_map(separation, first_maps(maps_uk)), _channel_columns(separation)
+    cmb, channels = cleaned_map(cleaned, first_maps(maps_uk)), _channel_columns(separation)
 
     notes = [verdict.text, *["The sky is simulated."] * config.simulated, _MADE_BY]
     write_csv(config.output / "r.csv", posterior.columns, notes)

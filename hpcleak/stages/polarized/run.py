@@ -22,7 +22,6 @@ from hpcleak.separate.polarized.experiment import cleaned_observation
 from hpcleak.separate.polarized.pilot import residual_cl, tapered_sums
 from hpcleak.separate.polarized.probed_channels import common_probes, unlike_filter_faults
 from hpcleak.separate.polarized.sums import first_maps
-from hpcleak.spectra.angles import Angles
 from hpcleak.stages.calibration import Calibration
 from hpcleak.stages.lifecycle import Running, running
 from hpcleak.stages.polarized.channel_skies import store_channel_skies
@@ -130,8 +129,7 @@ def _forecast(
     settings = {key: value for key, value in results.items() if key != "forecast.skies"}
     columns = dict.fromkeys(SKY_COLUMNS, Column((), "f8", "1"))
     layout = Layout("forecast", (len(forecast.r), forecast.skies), columns, settings)
-    as_they_are = Angles.none(len(inputs.delivered))
-    foregrounds = cache(lambda: as_they_are.taken_out(cleaning.cross_sums(inputs.maps_uk).both))
+    foregrounds = cache(lambda: cleaning.cross_sums(inputs.maps_uk))
     # channels.h5 has vouched for all but the free settings, and those may change unasked.
     with open_store(path, layout, world, overwrite=True) as store:
 
