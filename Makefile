@@ -1,18 +1,14 @@
-# Each target does its own set-up. locks/ holds the versions; `make lock` rewrites it.
-PYTHON ?= python3
+# Each target does its own set-up. locks/ holds the versions; `make lock` rewrites pip's.
+PYTHON ?= python$(shell cat .python-version)
 CONDA ?= $(firstword $(shell for c in micromamba mamba conda; do command -v $$c; done; true))
 BIN := .venv/bin
 TWO_RANKS := $(BIN)/mpiexec -n 2 $(BIN)/hpcleak
 TENSORFLOW := $(shell sed -n 's/^tensorflow.*==//p' locks/pip.txt)
 HOROVOD := .venv/.horovod-for-tensorflow-$(TENSORFLOW)
-# Each has its own numba, which must not undo the others' cache, and compiles Python as it goes.
-SHORT_TEST = PYTHONDONTWRITEBYTECODE= NUMBA_CACHE_DIR=$(CURDIR)/$(<D)/numba-cache \
-	$(<D)/bin/python -m pytest -m "not hpc" $(PYTEST_ARGS) tests/test_smoke.py
 OPEN_MPI := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 \
 	PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
-FREEZE := list --format=freeze --exclude-editable --exclude pip
 
-.PHONY: setup demo test test-hpc test-lowest test-newest lint bench lock slurm
+.PHONY: setup demo test test-hpc test-open-mpi lint bench lock slurm
 
 setup: .venv/.installed
 
@@ -36,14 +32,9 @@ test: setup $(HOROVOD)
 test-hpc: .venv-hpc/.installed slurm
 	.venv-hpc/bin/python -m pytest -m hpc $(PYTEST_ARGS)
 
-# Every dependency at its declared lower bound.
-test-lowest: build/lowest/.installed
-	$(SHORT_TEST) tests/test_tables.py tests/test_maps.py tests/test_fetch.py \
-		tests/test_ranks.py::test_only_the_first_rank_writes_numbas_cache
-
-# The newest Python, under Open MPI.
-test-newest: build/newest/.installed
-	$(OPEN_MPI) $(SHORT_TEST) tests/test_ranks.py -k "not (2_gb or grows or run_to_r)"
+test-open-mpi: build/open-mpi/.installed
+	$(OPEN_MPI) $(<D)/bin/python -m pytest -m "not hpc" $(PYTEST_ARGS) tests/test_smoke.py \
+		tests/test_ranks.py -k "not (2_gb or grows or run_to_r)"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -55,10 +46,7 @@ bench: setup $(HOROVOD) .venv-hpc/.installed
 	$(BIN)/python -m benchmarks
 
 lock:
-	$(BIN)/pip $(FREEZE) > locks/pip.txt
-	.venv-hpc/bin/pip $(FREEZE) > locks/hpc-pip.txt
-	build/lowest/bin/pip $(FREEZE) > locks/lowest-pip.txt
-	build/newest/bin/pip $(FREEZE) > locks/newest-pip.txt
+	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip > locks/pip.txt
 
 .venv/.installed: pyproject.toml locks/pip.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -69,25 +57,20 @@ $(HOROVOD): tools/install-horovod.sh | .venv/.installed
 	PIP_CONSTRAINT="$(CURDIR)/locks/pip.txt" tools/install-horovod.sh .venv
 	touch $@
 
-.venv-hpc/.installed: pyproject.toml locks/hpc-conda.txt locks/hpc-pip.txt
-	$(if $(CONDA),,$(error make test-hpc needs micromamba, mamba or conda))
-	$(CONDA) $(if $(wildcard .venv-hpc/conda-meta),install,create) -q -y -p ./.venv-hpc \
-		--override-channels -c conda-forge --file locks/hpc-conda.txt
-	.venv-hpc/bin/pip install -q -c locks/hpc-pip.txt -e '.[cpu,cosmology,test]'
+# $(call conda_env,LOCK) makes or updates the environment that holds the target.
+conda_env = $(or $(CONDA),$(error $(@D) needs micromamba, mamba or conda)) \
+	$(if $(wildcard $(@D)/conda-meta),install,create) -q -y -p ./$(@D) \
+	--override-channels -c conda-forge --file $(1)
+
+.venv-hpc/.installed: pyproject.toml locks/hpc-conda.txt locks/pip.txt tests/build-hpc.sh
+	$(call conda_env,locks/hpc-conda.txt)
+	PIP_CONSTRAINT="$(CURDIR)/locks/pip.txt" tests/build-hpc.sh $(@D)
+	$(@D)/bin/pip install -q -c locks/pip.txt -e '.[cpu,cosmology,test]'
 	touch $@
 
-build/lowest/.installed: pyproject.toml locks/lowest-pip.txt
-	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile -c locks/lowest-pip.txt \
-		-e '.[cpu,mpich,cosmology,pysm]' pytest hypothesis
-	touch $@
-
-build/newest/.installed: pyproject.toml locks/newest-conda.txt locks/newest-pip.txt
-	$(if $(CONDA),,$(error make test-newest needs micromamba, mamba or conda))
-	$(CONDA) $(if $(wildcard $(@D)/conda-meta),install,create) -q -y -p ./$(@D) \
-		--override-channels -c conda-forge --file locks/newest-conda.txt
-	$(@D)/bin/pip install -q --no-compile -c locks/newest-pip.txt \
-		-e '.[cpu,cosmology]' pytest hypothesis
+build/open-mpi/.installed: pyproject.toml locks/open-mpi-conda.txt locks/pip.txt
+	$(call conda_env,locks/open-mpi-conda.txt)
+	$(@D)/bin/pip install -q -c locks/pip.txt -e '.[cpu,cosmology]' pytest hypothesis
 	touch $@
 
 # The tests start a one-node Slurm of their own, which takes root. Elsewhere they skip it.

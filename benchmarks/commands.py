@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import healpy as hp
 import numpy as np
@@ -25,7 +24,6 @@ from hpcleak.backend import LANES
 from hpcleak.io.maps import write_map
 from hpcleak.stages.leakage.inputs import load_observation
 
-T = TypeVar("T")
 CONFIG = """
 output: run
 recipe: {recipe}
@@ -43,7 +41,7 @@ def timed(label: str, *words: object, ranks: int = 1, cold_in: Path | None = Non
     return cost.wall_s
 
 
-def called(label: str, call: Callable[[], T]) -> T:
+def called[T](label: str, call: Callable[[], T]) -> T:
     start = time.perf_counter()
     result = call()
     print(f"Python, {label}: {time.perf_counter() - start:.3f} s", flush=True)

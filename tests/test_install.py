@@ -24,15 +24,15 @@ def names(requirements):
     return {re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", each)[0]).lower() for each in requirements}
 
 
-def test_the_lowest_lock_holds_every_declared_lower_bound():
+def test_every_lower_bound_is_the_release_that_is_tested():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = [project["optional-dependencies"][e] for e in ("mpich", "cpu", "cosmology", "pysm")]
-    pins = (line.split("==") for line in (ROOT / "locks/lowest-pip.txt").read_text().split())
+    pins = (line.split("==") for line in (ROOT / "locks/pip.txt").read_text().split())
     locked = {canonicalize_name(name): Version(version) for name, version in pins}
     for each in map(Requirement, chain(project["dependencies"], *extras)):
         if each.marker is None or each.marker.evaluate({"platform_machine": "x86_64"}):
             (lowest,) = (bound.version for bound in each.specifier if bound.operator == ">=")
-            assert locked[canonicalize_name(each.name)] == Version(lowest), each
+            assert locked[canonicalize_name(each.name)].release[:2] == Version(lowest).release, each
 
 
 def test_every_import_is_declared_and_every_dependency_is_locked():
@@ -51,8 +51,7 @@ def test_every_import_is_declared_and_every_dependency_is_locked():
     imported -= {"cupy", "cupyx"}  # no lock holds it: the tests have a stand-in
     providers = packages_distributions()
     assert not [m for m in imported if not names(providers.get(m, [m])) & (required | optional)]
-    for lock in ("pip.txt", "hpc-pip.txt", "newest-pip.txt"):
-        assert required <= names((ROOT / "locks" / lock).read_text().split())
+    assert required <= names((ROOT / "locks/pip.txt").read_text().split())
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The jobs from end to end. CI runs this at every lower bound, and under the newest Python."""
+"""The jobs from end to end. CI runs this under Open MPI too."""
 
 import pkgutil
 from importlib import import_module

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from hpcleak.threads import thread_count
 
-Item = TypeVar("Item")
-Drawn = TypeVar("Drawn")
 
-
-def threaded(draw: Callable[[Item], Drawn], items: Sequence[Item]) -> Iterator[Drawn]:
+def threaded[Item, Drawn](draw: Callable[[Item], Drawn], items: Sequence[Item]) -> Iterator[Drawn]:
     """In order, and with no more results held than there are threads."""
     threads = thread_count()
     with ThreadPoolExecutor(threads) as pool:

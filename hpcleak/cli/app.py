@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from hpcleak.config.run import RunConfig
     from hpcleak.parallel.world import World
 
-C = TypeVar("C", bound="RunConfig")
 
 app = typer.Typer(
     help="Leakage-free CMB polarization spectra and a Gibbs ILC, for Slurm clusters.",
@@ -62,7 +61,9 @@ def join_ranks() -> "World":
     return world
 
 
-def start_job(path: Path, overrides: list[str] | None, schema: type[C]) -> tuple[C, "World"]:
+def start_job[C: "RunConfig"](
+    path: Path, overrides: list[str] | None, schema: type[C]
+) -> tuple[C, "World"]:
     """Join the launcher's ranks, and read a config that must describe the job `schema`."""
     world = join_ranks()
     from hpcleak.config.load import load_config

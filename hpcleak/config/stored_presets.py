@@ -3,7 +3,7 @@
 import logging
 import math
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
@@ -14,10 +14,9 @@ from hpcleak.errors import InputError
 from hpcleak.text import read_text
 
 log = logging.getLogger(__name__)
-C = TypeVar("C", bound=RunConfig)
 
 
-def with_presets_as_begun(config: C, typed_channels: Any) -> C:
+def with_presets_as_begun[C: RunConfig](config: C, typed_channels: Any) -> C:
     """Runs of format 1 have WMAP's depths over √2, and SO's at the mean of the hit map.
 
     `typed_channels` is the config file's own entry, whose keys always hold.

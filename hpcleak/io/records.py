@@ -4,7 +4,7 @@
 later release adds must be optional.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -16,7 +16,6 @@ from hpcleak.spectra.band_model import BandModel
 from hpcleak.spectra.filter import Filter
 from hpcleak.spectra.screening import Screen
 
-T = TypeVar("T")
 _CL, _DL = "uK^2 sr", "uK^2"
 
 
@@ -74,7 +73,7 @@ def write_record(group: h5py.Group, record: Any) -> None:
             write_quantities(group, {name: (np.asarray(value), holds)})
 
 
-def read_record(group: h5py.Group, kind: type[T]) -> T:
+def read_record[T](group: h5py.Group, kind: type[T]) -> T:
     def read(name: str, holds: str | type) -> Any:
         if isinstance(holds, type):
             return read_record(group[name], holds)

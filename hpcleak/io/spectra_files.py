@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import h5py
 import numpy as np
@@ -30,7 +30,6 @@ from hpcleak.spectra.pairs.results import PairSpectra
 from hpcleak.spectra.pairs.simulated import Round
 from hpcleak.spectra.pairs.windows import Response, Unmixing
 
-T = TypeVar("T")
 _REPEAT_MARGIN = 1e-6  # keeps the covariance invertible, and changes no χ²
 PIECE, ESTIMATOR = "piece of an estimator", "estimator"
 
@@ -67,7 +66,7 @@ def write_piece(path: Path, piece: Any, settings: Settings) -> None:
         _write_with_filters(file, piece)
 
 
-def read_piece(path: Path, kind: type[T]) -> T:
+def read_piece[T](path: Path, kind: type[T]) -> T:
     with open_file(path, PIECE) as file:
         return _read_with_filters(file, kind)
 

@@ -1,16 +1,13 @@
 """Share a few large pieces of work among the ranks, and bring their results together."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from hpcleak.errors import HpcleakError
 from hpcleak.parallel.work import stop_if_asked, stop_requested
 from hpcleak.parallel.world import World
 
-T = TypeVar("T")
 
-
-def gathered(world: World, count: int, work: Callable[[int], T]) -> list[T]:
+def gathered[T](world: World, count: int, work: Callable[[int], T]) -> list[T]:
     """Collective: every rank gets all the results, or the refusal of the first piece with one."""
     own: dict[int, T | HpcleakError] = {}
     for index in range(world.rank, count, world.size):

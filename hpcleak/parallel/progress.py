@@ -5,17 +5,15 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
-T = TypeVar("T")
 _LINE_INTERVAL_S = 20.0
 log = logging.getLogger(__name__)
 
 
-def with_progress(items: Sequence[T], label: str, *, shown: bool = True) -> Iterator[T]:
+def with_progress[T](items: Sequence[T], label: str, *, shown: bool = True) -> Iterator[T]:
     if not shown or not items:
         yield from items
     elif sys.stderr.isatty():

@@ -3,13 +3,11 @@
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from hpcleak.errors import StoppedError
 from hpcleak.parallel.progress import with_progress
 from hpcleak.parallel.world import World
 
-T = TypeVar("T")
 stop_requested = threading.Event()
 time_limit_near = threading.Event()
 
@@ -32,7 +30,7 @@ def stop_if_asked(world: World) -> None:
         raise StoppedError("Stopped on a signal. Finished work is saved; run again to go on.")
 
 
-def share_work(world: World, items: Sequence[T], do: Callable[[T], None], label: str) -> None:
+def share_work[T](world: World, items: Sequence[T], do: Callable[[T], None], label: str) -> None:
     """Collective: call `do` once for each item, on some rank."""
     for item in with_progress(items[world.rank :: world.size], label, shown=world.is_root):
         if stop_requested.is_set():

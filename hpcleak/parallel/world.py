@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from hpcleak.errors import HpcleakError, InputError
 from hpcleak.parallel.heartbeat import signs_of_life
 from hpcleak.parallel.mpi_library import flavour_for
 
-T = TypeVar("T")
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _FAILURE_WAIT_S = 2.0
@@ -42,11 +41,11 @@ class World:
         if self.comm is not None:
             _completes(self.comm.Ibarrier(), float("inf"))
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         self.barrier()
         return value if self.comm is None else self.comm.bcast(value)
 
-    def sum(self, value: T) -> T:
+    def sum[T](self, value: T) -> T:
         self.barrier()
         return value if self.comm is None else self.comm.allreduce(value)
 
@@ -70,7 +69,7 @@ class World:
         self.barrier()
         return World(self.comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank))
 
-    def on_root(self, work: Callable[[], T]) -> T:
+    def on_root[T](self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone. Every rank gets its result, or its refusal."""
         outcome: T | HpcleakError | None = None
         if self.is_root:

@@ -107,7 +107,7 @@ def plan_analysis(
         stationary_cl += aliased
     signal_to_noise = np.maximum(stationary_cl / white_cl, _MIN_SIGNAL_TO_NOISE)
     leaks = np.flatnonzero(signal_to_noise[0] > modelled_e_to_b * (1 + signal_to_noise[1]))
-    kept = slice(max(summary_lmax(nside), leaks.max(initial=0)) + 1)
+    kept = slice(max(summary_lmax(nside), int(leaks.max(initial=0))) + 1)
 
     # Below Nside 256 the larger dense block would cost as much as it saves.
     is_weighed = steps is None and nside >= 256 and simulated_lanes(nside) == LANES

@@ -54,7 +54,7 @@ class _Edge:
             maps[:, self._rest],
             maps[:, self._rest] - maps[:, self._beside_rest],
         )
-        edge, rest, step = (max(np.median(np.sum(part**2, 0)), 1e-30) for part in parts)
+        edge, rest, step = (max(float(np.median(np.sum(part**2, 0))), 1e-30) for part in parts)
         span = max(1, 3 * np.sqrt(rest / step))  # the pixels that one value is correlated over
         independent = len(maps) / 2 / (span / self._edge.size + span**2 / self._rest.size)
         ratio = edge / rest / self._level

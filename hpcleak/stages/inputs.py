@@ -67,7 +67,7 @@ def read_mask_weights(
     """
     stored = read_plain_map(path, "mask", column=column, column_key=column_key)
     weights = np.nan_to_num(stored.values, copy=False)
-    low, high = weights.min(), weights.max()
+    low, high = float(weights.min()), float(weights.max())
     if high > 1 + _MASK_OVERSHOOT and (high == 255 or np.isin(weights, (0, high)).all()):
         log.info("%s is stored as 0 to %g, and is divided by that", path.name, high)
         weights /= high
@@ -175,7 +175,7 @@ def load_noise(
             anisotropy = _regraded_anisotropy(anisotropy, weights, nside)
         weight, relative_variance = depth_pattern(weights, nside)
         if instrument.depth_at == "deepest":
-            to_mean = stored.values.max() / pixel_area_sr(stored.nside) / weight
+            to_mean = float(stored.values.max()) / pixel_area_sr(stored.nside) / weight
     if (table := instrument.noise_spectrum) is not None:
         (cl,) = read_spectra(
             table.file,

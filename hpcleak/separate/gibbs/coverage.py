@@ -76,8 +76,8 @@ class Coverage:
         skies = len(self.mode_dl)
         # What chance adds, in one sky's standard deviations, beyond what the ranges allow for.
         slack = _SIGMAS * max(skies**-0.5 - _FULL_SKIES**-0.5, 0)
-        faults = []
-        if _outside(self.pixel_coverage, PIXEL_COVERAGE, slack * self.sky_coverage.std(ddof=1)):
+        faults, scatter = [], float(self.sky_coverage.std(ddof=1))
+        if _outside(self.pixel_coverage, PIXEL_COVERAGE, slack * scatter):
             faults.append(f"the maps' errors are too {_way(self.pixel_coverage)}")
         for index, coverage in enumerate(self.bin_coverage):
             where = self.bins.label(index)

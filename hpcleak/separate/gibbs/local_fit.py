@@ -97,7 +97,8 @@ def local_fit(experiment: LocalExperiment, gains: Gains, parts: Sequence[Cleaned
         for part, scale in zip(parts, experiment.scales, strict=True)
     ]
     flaws = [*remnants, *(_CANCELLED_WEIGHT * part.cancelled_share for part in parts)]
-    taper = _taper(experiment, kept == 1, np.max([regrade(each, nside) for each in flaws], axis=0))
+    worst = np.maximum.reduce([regrade(each, nside) for each in flaws])
+    taper = _taper(experiment, kept == 1, worst)
     variance, noise_cl, unevenness = _noise(experiment, parts, windows, taper)
     whitened = WhitenedSky(
         options=experiment.options,

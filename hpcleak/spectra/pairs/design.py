@@ -234,7 +234,8 @@ def signal_of(total_cl: FloatArray, noise_cl: FloatArray, share: float) -> Float
 def _white_cl(signal_cl: FloatArray, noise_cl: FloatArray, lmax: int) -> float:
     """The noise that the filter takes as its unit."""
     levels = np.median(signal_cl[:, 2 : lmax + 1], axis=1)
-    return max(noise_cl[:, 2 : lmax + 1].min(), _NOISE_FLOOR * levels.min(), 1e-5 * levels.max())
+    floors = noise_cl[:, 2 : lmax + 1].min(), _NOISE_FLOOR * levels.min(), 1e-5 * levels.max()
+    return float(max(floors))
 
 
 def _with_spectrum(plan: PartPlan, weights: FloatArray, lmax: int | None) -> Filter:
@@ -249,7 +250,7 @@ def _with_spectrum(plan: PartPlan, weights: FloatArray, lmax: int | None) -> Fil
     ratio = plan.signal_cl / noise_cl + bright_cl * (1 / white_cl - 1 / noise_cl)
     ratio = np.broadcast_to(ratio.clip(1e-6), (2, ratio.shape[1]))
     leaks = np.flatnonzero(ratio[0] > _MODELLED_E_TO_B * (1 + ratio[1]))
-    lmax = lmax or max(band_lmax, leaks.max(initial=0))
+    lmax = lmax or max(band_lmax, int(leaks.max(initial=0)))
     return Filter(
         weights, ratio[:, : lmax + 1].copy(), np.zeros(0), np.zeros((0, 2)), plan.filter.matrix
     )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -27,7 +26,6 @@ from hpcleak.stages.leakage.train_members import train_members
 from hpcleak.stages.leakage.train_plan import Plan
 from hpcleak.stages.lifecycle import Running, running
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -83,7 +81,7 @@ def gather(plan: Plan, skies: StoredSkies, world: World = ALONE) -> None:
     _in_turn(plan.config.output, world, lambda: _gather(plan, skies))
 
 
-def _in_turn(run: Path, world: World, work: Callable[[], T]) -> T:
+def _in_turn[T](run: Path, world: World, work: Callable[[], T]) -> T:
     """Do `work` on the root, once no other task of an array is at the files that all share."""
 
     def wait_and_work() -> T:
