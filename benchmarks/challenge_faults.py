@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import healpy as hp
 import numpy as np
 
 from benchmarks.challenge_rows import challenge, finished_run, outcome, remembered
@@ -21,6 +22,7 @@ from hpcleak.infer.cleaned_spectra import LensingPrior
 ERRORS_OF_THE_INSTRUMENT = (
     "separate.polarized.priors._GAIN_SIGMA",
     "separate.polarized.priors._COMMON_GAIN_SIGMA",
+    "separate.polarized.priors._NOISE_SHAPE_SIGMA",
     "separate.polarized.separation._STATED_NOISE_SIGMA",
     "spectra.angles._PRIOR_SIGMA",
 )
@@ -38,10 +40,13 @@ def faulty_skies(sky, seed):
     noise = np.array([sky.noise(i, seed, 0) for i in channels])
     lensing = np.array([sky.through_beam(sky.cmb_alm(0.0, seed) * [[0], [1]], i) for i in channels])
     signs, is_119 = rng.choice([-1, 1], (2, len(maps))), np.arange(len(maps)) == 7
+    uneven = 1 + 2 * np.array(hp.pix2vec(sky.nside, np.arange(sky.mask.size)))[2] ** 4
+    uneven /= uneven[sky.mask].mean()
     return {
         "none": maps,
         "noise 10% high in all channels": maps + 0.1 * noise,
         "noise 10% high at 119 GHz": maps + 0.1 * noise * is_119[:, None, None],
+        "noise power 3 times as high at the poles": maps + (uneven**0.5 - 1) * noise,
         "angles of 1° in all": turned(maps, np.ones(len(maps))),
         "angles of ±1° in each": turned(maps, signs[0]),
         "gains of +3% in all": 1.03 * maps,

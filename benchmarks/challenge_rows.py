@@ -140,15 +140,19 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--skies", type=int, default=200, help="at r = 0; half as many at 0.01")
     parser.add_argument("--foreground-seeds", type=int, nargs="+", default=[5, 6, 7])
+    parser.add_argument("--polynomials", type=int, default=0, help="filter the d1s1 skies alone")
     parser.add_argument("--set", action="append", default=[], help="a key of the run's config")
     options = parser.parse_args()
-    sky, seeds = challenge(options.experiment), options.foreground_seeds
-    cleaner = finished_run(sky, options.folder / options.experiment, options.set)
+    name, seeds = options.experiment, options.foreground_seeds
+    sky = challenge(name, polynomials=options.polynomials)
     kinds = {"d0s0": seeds[:1], "d1s1": seeds[:1], "rough": seeds, "layers": seeds}
+    if options.polynomials:
+        name, kinds = f"{name}-polynomials-{options.polynomials}", {"d1s1": seeds[:1]}
+    cleaner = finished_run(sky, options.folder / name, options.set)
     rows = Rows(cleaner, sky, [(kind, k) for kind, each in kinds.items() for k in each])
     found = []
     for index in range(options.skies):
-        path = options.folder / f"{options.experiment}-{index}.json"
+        path = options.folder / f"{name}-{index}.json"
         found += remembered(path, sky_scores, rows, index)
     print(f"| sky | true r | {HEADINGS}")
     for kind, r in ((kind, r) for r in (0.0, TENSOR_R) for kind in kinds):

@@ -276,15 +276,72 @@ def test_q_and_u_that_were_smoothed_as_scalars_are_named(cleaner):
         cleaner.clean(PLAIN.sky(0.0, 1) + scalar_smoothing_error(1, BANDS[0][1]))
 
 
-def test_the_index_maps_follow_an_index_that_changes_with_latitude(cleaner):
+def dust_with(index):
+    """As the channels see it. Q and U may each have an index of their own."""
     dust = built_in_foregrounds(32, polarized=True)[0]
-    dust = replace(dust, sed=Sed(1.54 + 0.1 * np.sign(PLAIN.latitude), 19.6))
+    q, u = (replace(dust, sed=Sed(each, 19.6)) for each in np.broadcast_to(index, (2, 12288)))
     seen = [
-        PLAIN.seen(hp.map2alm([0 * PLAIN.hits, *10 * dust.at(ghz)], iter=1)[1:], fwhm_arcmin)
-        for ghz, fwhm_arcmin, _ in BANDS
+        PLAIN.seen(hp.map2alm([0 * PLAIN.hits, q.at(ghz)[0], u.at(ghz)[1]], iter=1)[1:], fwhm)
+        for ghz, fwhm, _ in BANDS
     ]
-    maps = PLAIN.sky(0.0, 1, foregrounds=0) + np.array(seen)[:, None]
-    separation = cleaner.clean(maps, force=True).separation
+    return np.array(seen)[:, None]
+
+
+def rough_index(seed):
+    ell = hp.Alm.getlm(95)[0]
+    alm = np.random.default_rng(seed).standard_normal((ell.size, 2)) @ [1, 1j] * (ell + 1.0) ** -1.3
+    field = hp.alm2map(alm * (ell > 1), 32)
+    return 1.54 + 0.1 * field / field.std()
+
+
+def rough_skies(index_of, count):
+    return [PLAIN.sky(0.0, k, foregrounds=0) + dust_with(index_of(k)) for k in range(count)]
+
+
+def with_and_without_template(cleaner, skies):
+    sums = [cleaner.cleaning.cross_sums(cleaner.at_one_resolution(each)) for each in skies]
+    blind = replace(cleaner.cleaning, takes_template=False)
+    return ([*map(way.clean, sums)] for way in (cleaner.cleaning, blind))
+
+
+def test_the_index_field_tightens_r_and_cleans_the_map(cleaner):
+    found, blind = with_and_without_template(cleaner, skies := rough_skies(rough_index, 12))
+    noise = [np.mean([each.separation.noise[1] for each in way]) for way in (found, blind)]
+    assert noise[0] < 0.8 * noise[1]
+    assert np.mean([*map(sigma, found)]) < np.mean([*map(sigma, blind)])
+    assert abs(shifts(found, blind).mean()) < 0.4
+    maps = first_maps(cleaner.at_one_resolution(skies[0]))
+    truth = PLAIN.seen(PLAIN.cmb_alm(0.0, 0), cleaner.inputs.experiment.resolution.fwhm_arcmin)
+    left = [np.nanstd(cleaned_map(way[0], maps) - truth) for way in (found, blind)]
+    assert left[0] < 0.95 * left[1]
+
+
+def test_dust_that_no_index_field_explains_gives_the_r_of_blind_weights(cleaner):
+    """Q and U have indices of their own, as where several clouds lie along a line of sight."""
+    skies = rough_skies(lambda k: [rough_index(k), rough_index(100 + k)], 12)
+    found, blind = with_and_without_template(cleaner, skies)
+    assert abs(shifts(found, blind).mean()) < 0.4
+    assert not any(each.posterior.is_detection for each in found)
+
+
+def test_the_template_holds_no_cmb(cleaner):
+    (maps,) = rough_skies(rough_index, 1)
+    tensors = PLAIN.sky(0.3, 0, foregrounds=0) - PLAIN.sky(0.0, 0, foregrounds=0)
+    first, second = (cleaner.clean(each).template.maps for each in (maps, maps + tensors))
+    assert abs(np.corrcoef((second - first).ravel(), tensors[3].ravel())[0, 1]) < 0.05
+
+
+def test_a_depth_that_the_config_leaves_out_does_not_move_r(cleaner, cleaned):
+    uneven = np.sqrt(0.6 + 1.4 * np.sin(np.radians(PLAIN.latitude)) ** 4)
+    skies = [(PLAIN.sky(0.0, k), PLAIN.sky(0.0, k, noise=0.0)) for k in range(1, 13)]
+    found = [cleaner.clean(signal + uneven * (maps - signal)) for maps, signal in skies]
+    assert abs(shifts(found, cleaned).mean()) < 0.25
+
+
+def test_the_index_maps_follow_an_index_that_changes_with_latitude(cleaner):
+    index = 1.54 + 0.1 * np.sign(PLAIN.latitude)
+    maps = PLAIN.sky(0.0, 1, foregrounds=0) + 10 * dust_with(index)
+    separation = cleaner.clean(maps, force=True).first
     index, error = index_maps(separation, first_maps(cleaner.at_one_resolution(maps)))[0]
     truth = 1.54 + 0.1 * np.sign(hp.pix2ang(4, np.arange(192), lonlat=True)[1])
     assert np.isfinite(index).sum() > 100

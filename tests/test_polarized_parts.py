@@ -17,7 +17,14 @@ from hpcleak.separate.polarized.common_beam import (
 )
 from hpcleak.separate.polarized.continuation import Continuation
 from hpcleak.separate.polarized.fit import Blocks, fit_blocks
-from hpcleak.separate.polarized.model import CMB, WARMTH, BlockModel, Covariance, Parameters
+from hpcleak.separate.polarized.model import (
+    CMB,
+    WARMTH,
+    BlockModel,
+    Covariance,
+    Leftover,
+    Parameters,
+)
 from hpcleak.separate.polarized.moments import DUST_BEND, DUST_TILT, INDEX_MEAN, Passbands
 from hpcleak.separate.polarized.noise import smooth_ratio
 from hpcleak.separate.polarized.priors import prior_for
@@ -28,7 +35,9 @@ from hpcleak.sky.foregrounds import typical_sed
 GHZ = np.array([30.0, 70, 100, 150, 220, 350])
 ELL = np.array([10.0, 40, 80])
 PASSBANDS = Passbands.of([Bandpass.narrow(each) for each in GHZ])
-MODEL = BlockModel(PASSBANDS, np.ones(6), np.repeat([0.3, 1e-3], 3), np.full((6, 6), 1e-3))
+MODEL = BlockModel(
+    PASSBANDS, np.ones(6), np.repeat([0.3, 1e-3], 3), np.full((6, 6), 1e-3), GHZ > 50
+)
 PRIOR = prior_for(ELL, 0.01 * np.eye(6))
 
 
@@ -42,13 +51,23 @@ def test_the_moments_are_the_spectra_and_their_slopes():
     assert np.ptp(np.log((warmer - dust) / (tilt + bend))) < 1e-4
 
 
-@given(st.integers(0, 2**32 - 1))
-def test_the_models_derivatives_are_its_slopes(seed):
-    rng = np.random.default_rng(seed)
+@given(st.integers(0, 2**32 - 1), st.booleans())
+def test_the_models_derivatives_are_its_slopes(seed, has_template):
+    rng, model = np.random.default_rng(seed), MODEL
+    if has_template:
+        leftover = Leftover(
+            weights=0.01 * rng.standard_normal((6, 6)),
+            spectrum=np.tile(PASSBANDS.spectra(INDEX_MEAN)[DUST_TILT], (6, 1)),
+            missed=rng.uniform(0, 0.01, 6),
+            foregrounds=np.zeros((6, 6, 6)),
+            noise=np.zeros((6, 6, 6)),
+            before=Parameters(PRIOR.mean, 6).local,
+        )
+        model = replace(MODEL, leftover=leftover)
     at = Parameters(PRIOR.mean + 0.1 * rng.standard_normal(PRIOR.mean.size), 6)
     step = 1e-6 * rng.standard_normal(at.vector.size)
-    up, down = (Covariance(MODEL, replace(at, vector=at.vector + s)).total for s in (step, -step))
-    change = np.einsum("bp,bpij->bij", step[at.positions], Covariance(MODEL, at).derivatives())
+    up, down = (Covariance(model, replace(at, vector=at.vector + s)).total for s in (step, -step))
+    change = np.einsum("bp,bpij->bij", step[at.positions], Covariance(model, at).derivatives())
     assert change == pytest.approx((up - down) / 2, rel=1e-3, abs=1e-5 * np.abs(change).max())
 
 

@@ -33,10 +33,14 @@ from hpcleak.spectra.scalar_smoothing import smoothing_complaint
 
 @dataclass(frozen=True)
 class Cleaned:
-    """`faults` are the reasons to refuse the sky, which `force` has overridden."""
+    """`first` is fitted to the channels as they are, and `separation` to what `template` leaves.
 
-    separation: Separation
+    `faults` are the reasons to refuse the sky, which `force` has overridden.
+    """
+
+    first: Separation
     template: Template | None
+    separation: Separation
     spectra: CleanedSpectra
     faults: tuple[str, ...]
 
@@ -161,14 +165,12 @@ class Cleaning:
         `known` are the faults that the maps showed before they were summed.
         """
         refused(known, force)
-        separation, faults = screened_separation(self.filter.experiment, self.expected, sums, force)
-        known += refused(self.filter.smoothing_faults(separation.weights, sums), force)
-        template = None
+        first, faults = screened_separation(self.filter.experiment, self.expected, sums, force)
+        known += refused(self.filter.smoothing_faults(first.weights, sums), force)
+        separation, template = first, None
         if self.takes_template and self.marginalises_residual and not faults:
-            template = find_template(
-                separation, sums, self.filter, self.filter.analysis.filter.b_depth
-            )
-            separation = without_template(separation, sums, template)
+            template = find_template(first, sums, self.filter, self.filter.analysis.filter.b_depth)
+            separation = without_template(first, sums, template)
         residual = separation.residual * self.marginalises_residual
         model = self.filter.model
         leak, weights = self.gap_leak, separation.weights[1] * separation.gains
@@ -184,7 +186,7 @@ class Cleaning:
             lensing=self.lensing,
         )
         faults = known + faults or fine_faults(separation, spectra, force)
-        return Cleaned(separation, template, spectra, faults)
+        return Cleaned(first, template, separation, spectra, faults)
 
 
 def cleaned_map(cleaned: Cleaned, maps_uk: FloatArray) -> FloatArray:

@@ -15,6 +15,7 @@ from hpcleak.arrays import FloatArray
 from hpcleak.separate.polarized.model import (
     CMB,
     LOCALS,
+    NOISE,
     BlockModel,
     Covariance,
     Parameters,
@@ -168,7 +169,8 @@ class Fit:
         """
         weights = self._white_weights if is_wary else self._least_variance
         slopes = np.einsum("bpi,bi->bp", self._pulls(weights), weights)
-        slopes[:, -1 if with_residual else -LOCALS :] = 0  # the last is the CMB's own power
+        own = slopes[:, -LOCALS:]
+        own[:, CMB if with_residual else np.arange(LOCALS) != NOISE] = 0
         rows = np.zeros((len(slopes), self.prior.mean.size))
         np.put_along_axis(rows, self.covariance.at.positions, slopes, axis=1)
         return rows

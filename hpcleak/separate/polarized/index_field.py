@@ -27,7 +27,7 @@ _SLOPE, _SLOPE_SIGMA = -2.6, 0.4  # of C_ℓ: about that of the dust itself
 _LEVEL_SIGMA = 1.5  # in the logarithm of the power, about the first guess
 _SHARE_PER_LN_ELL = 0.15  # of the field's variance, at the pivot
 _MAX_STEPS, _TOLERANCE = 60, 1e-2
-_ROUNDS, _LEAST_RESPONSE = 2, 0.5
+_ROUNDS, _LEAST_SHARE = 3, 0.25
 
 
 @dataclass(frozen=True)
@@ -130,10 +130,11 @@ class IndexFilter:
                 np.bincount(octave, counts * cross_cl(each, each)[0]) + 1
                 for each in (fitted.solve(tilt_alm), fitted.simulated(rng)[2])
             )
-            # Noise hides a share of the field, so the ratio shows only the rest of a change.
-            response = np.clip(measured / in_view, _LEAST_RESPONSE, 1)
-            weights = measured * np.minimum(measured / in_view, 1) / 4  # both powers scatter
-            pull = rows @ (weights * np.log(found / measured) / response)
+            # Noise hides part of the field, so the ratio shows only a share of any change. That is
+            # more than the share of all modes that is measured, since the dust is patchy.
+            share = np.sqrt(measured / in_view).clip(max=1)
+            weights = measured * share / 4  # both powers scatter
+            pull = rows @ (weights * np.log(found / measured) / share.clip(_LEAST_SHARE))
             pull -= precision @ (fitted.law - self.law)
             step = np.linalg.solve(rows * weights @ rows.T + precision, pull)
             fitted = replace(fitted, law=fitted.law + step)

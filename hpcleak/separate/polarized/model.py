@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hpcleak.arrays import FloatArray, IntArray
+from hpcleak.arrays import BoolArray, FloatArray, IntArray
 from hpcleak.separate.polarized.moments import (
     DUST,
     DUST_BEND,
@@ -25,10 +25,10 @@ from hpcleak.separate.polarized.moments import (
 )
 
 MOMENTS = IS_DUST.size
-# A block's parameters are the logarithm of each moment's power, and then these: artanh of the
-# correlation of dust and synchrotron, the share of the dust's tilt that its temperature makes,
-# and the CMB's power over the fiducial.
-CORRELATION, WARMTH, CMB, LOCALS = range(MOMENTS, MOMENTS + 4)
+# A block's parameters are the logarithm of each moment's power, and then these: the logarithm of
+# a factor on the noise that is only stated, artanh of the correlation of dust and synchrotron, the
+# share of the dust's tilt that its temperature makes, and the CMB's power over the fiducial.
+NOISE, CORRELATION, WARMTH, CMB, LOCALS = range(MOMENTS, MOMENTS + 5)
 # From those parameters to the logarithms of the powers. A tilt's power is given as a share of its
 # foreground's. The bend's is given over the tilt's, and that of a tilt's square over its square.
 _LN_POWERS = np.eye(MOMENTS)
@@ -105,13 +105,15 @@ class Leftover:
 class BlockModel:
     """`unit` is each block's band sum for D_ℓ = 1 µK², and `cmb` that for the fiducial CMB.
 
-    `noise` has the shape (blocks, channels).
+    `noise` has the shape (blocks, channels). `is_stated` marks the channels whose noise no splits
+    have measured.
     """
 
     passbands: Passbands
     unit: FloatArray
     cmb: FloatArray
     noise: FloatArray
+    is_stated: BoolArray
     leftover: Leftover | None = None
 
     @cached_property
@@ -178,7 +180,8 @@ class Covariance:
     @cached_property
     def noise(self) -> FloatArray:
         """Each channel's own."""
-        return self.model.noise * np.exp(self.at.ln_noise)
+        shared = np.outer(self.at.local[:, NOISE], self.model.is_stated)
+        return self.model.noise * np.exp(self.at.ln_noise + shared)
 
     @cached_property
     def signal(self) -> FloatArray:
@@ -210,6 +213,7 @@ class Covariance:
                 eye[:, :, None] * self.signal[:, :, None],
                 self.noise[:, :, None, None] * (eye[:, :, None] * eye[:, None] / 2),
                 (self.model.powers[0].T[:, None] * spectra.mT[:, None] / 2) @ weighted[:, None],
+                (self.noise * self.model.is_stated / 2)[:, None, None] * eye,
                 left[..., None] * right[:, :, None],
             ],
             axis=1,

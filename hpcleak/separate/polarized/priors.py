@@ -21,6 +21,7 @@ from hpcleak.separate.polarized.moments import (
 
 REIONISATION_LMAX = 25
 _GAIN_SIGMA, _COMMON_GAIN_SIGMA = 0.03, 0.02
+_NOISE_SHAPE_SIGMA = 0.1
 _PIVOT_ELL = 50.0
 # The errors of ΛCDM's EE: of its level, of a band, and of a band of the reionisation bump.
 _EE_SIGMA, _EE_BAND_SIGMA, _REIONISATION_SIGMA = 0.007, 0.02, 0.5
@@ -63,7 +64,12 @@ def _share(rms: float, error: float = 0.7) -> _Process:
     return _Process(level=(2 * np.log(rms), error), slope=(0, 0.2), b_less_e=(0, 0.2), bends=0.1)
 
 
-_PROCESSES = [
+def _noise(sigma: float) -> _Process:
+    """The filter weighs the sky otherwise for B than for E, so an unstated depth parts the two."""
+    return _Process(level=(0, 0), slope=(0, sigma / 4), b_less_e=(0, sigma), bends=sigma / 8)
+
+
+_MOMENT_PROCESSES = [
     _power(0.2, -0.4, -0.6),  # D_ℓ of dust, in µK_RJ² at 353 GHz
     _power(3.0, -0.8, -1.2),  # and of synchrotron, at 23 GHz
     _scatter(0.04, 0.6),  # of the dust's tilt
@@ -72,6 +78,8 @@ _PROCESSES = [
     _share(1.4),  # and of the tilts' squares
     _share(0.7),
     _Process(level=(0, 0.3), slope=(0, 0.15), b_less_e=(0, 0.1), bends=0.1),  # of the missed tilt
+]
+_SHAPE_PROCESSES = [
     _Process(level=(0.2, 0.4), slope=(0, 0.15), b_less_e=(0, 0.1), bends=0.15),  # correlation
     _Process(level=(0.25, 0.25), slope=(0, 0.05), b_less_e=(0, 0.03), bends=0.05),  # warmth
 ]
@@ -117,7 +125,8 @@ def prior_for(ell: FloatArray, ln_noise_covariance: FloatArray) -> ModelPrior:
     x, is_b = np.tile(np.log(ell / _PIVOT_ELL), 2), np.repeat([0.0, 1.0], ell.size)
     mean, channels = np.ones((x.size, LOCALS)), len(ln_noise_covariance)
     precision = np.zeros((*mean.shape, *mean.shape))
-    for k, process in enumerate(_PROCESSES):
+    processes = [*_MOMENT_PROCESSES, _noise(_NOISE_SHAPE_SIGMA), *_SHAPE_PROCESSES]
+    for k, process in enumerate(processes):
         mean[:, k] = process.mean(x, is_b)
         precision[:, k, :, k] = np.linalg.inv(process.covariance(x, is_b))
     own = np.where(ell < REIONISATION_LMAX, _REIONISATION_SIGMA, _EE_BAND_SIGMA)

@@ -162,9 +162,8 @@ def separate(experiment: PolarizedExperiment, expected: Expected, sums: ChannelS
     """The model and the angles are fitted in turn, until the angles stay put."""
     count, bands = len(experiment.channels), len(experiment.bands)
     noise, ln_noise_covariance = channel_noise(experiment, expected, sums)
-    model = BlockModel(
-        experiment.passbands, expected.unit.ravel(), expected.cmb.ravel(), noise.reshape(-1, count)
-    )
+    unit, cmb, noise = expected.unit.ravel(), expected.cmb.ravel(), noise.reshape(-1, count)
+    model = BlockModel(experiment.passbands, unit, cmb, noise, sums.nulls == 0)
     prior = prior_for(experiment.centres, ln_noise_covariance)
     usable = usable_combinations(experiment, model.noise)
     modes, better = (expected.modes * experiment.is_fitted).ravel(), Angles.none(count)

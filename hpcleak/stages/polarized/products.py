@@ -45,7 +45,7 @@ def write_products(
     spectra, fwhm_arcmin = cleaned.spectra, experiment.resolution.fwhm_arcmin
     posterior, likeliest, bandpowers = spectra.posterior, spectra.likeliest, cleaned.bandpowers
     separation, verdict, analysis = cleaned.separation, cleaned.verdict, spectra.analysis
-    null_ratio, null_error = null_test(separation)
+    null_ratio, null_error = null_test(cleaned.first)
     cmb, channels = cleaned_map(cleaned, first_maps(maps_uk)), _channel_columns(separation)
 
     notes = [verdict.text, *["The sky is simulated."] * config.simulated, _MADE_BY]
@@ -64,7 +64,7 @@ def write_products(
         "likeliest_r": (np.array([likeliest.r, likeliest.lo, likeliest.hi]), "1"),
         "r_by_range": (spectra.by_range(), "1"),
         "r_by_mask": (by_mask(config.seed, inputs, cleaning, cleaned, maps_uk), "1"),
-        "index_maps": (index_maps(separation, first_maps(maps_uk)), "1"),
+        "index_maps": (index_maps(cleaned.first, first_maps(maps_uk)), "1"),
         "ell_min": (bandpowers.ell_min, "1"),
         "ell_max": (bandpowers.ell_max, "1"),
         "dl": (bandpowers.dl_uk2, "uK^2"),
