@@ -20,7 +20,7 @@ from hpcleak.separate.polarized.sums import (
     maps_to_filter,
     own_sums,
 )
-from hpcleak.separate.polarized.template import Template, find_template, without_template
+from hpcleak.separate.polarized.template import TiltTemplate, find_template, without_template
 from hpcleak.sky.transforms import scaled
 from hpcleak.spectra.analysis import Analysis, Summariser
 from hpcleak.spectra.angles import Angles
@@ -39,7 +39,7 @@ class Cleaned:
     """
 
     first: Separation
-    template: Template | None
+    template: TiltTemplate | None
     separation: Separation
     spectra: CleanedSpectra
     faults: tuple[str, ...]

@@ -37,7 +37,7 @@ _NULLED = [DUST, SYNCHROTRON, SYNCHROTRON_TILT]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Template:
+class TiltTemplate:
     """The dust times its index field, as Q and U in µK_RJ and as filtered a_ℓm.
 
     The channels see it with `spectrum`, of shape (E B, bands, channels).
@@ -158,7 +158,7 @@ def _index_filter(weights: _Weights, dust: FloatArray) -> IndexFilter:
 
 def find_template(
     separation: Separation, sums: ChannelSums, filtered: MapFilter, filter_depth: FloatArray
-) -> Template:
+) -> TiltTemplate:
     """`filtered` is the channels' filter, which gives each pixel the weight `filter_depth`."""
     experiment, weights = separation.experiment, _Weights(separation)
     nside, root = experiment.resolution.nside, weights.root_depth
@@ -181,7 +181,7 @@ def find_template(
     alm = filtered([each * as_observed for each in made])
     pairs = np.split(alm[1:], _SIMULATIONS)
     mean = np.mean([CrossSpectra.of(a, experiment.bands, sums.per_ell).blocks for a in pairs], 0)
-    return Template(
+    return TiltTemplate(
         maps=made[0] * as_observed,
         alm=alm[0],
         spectrum=weights.by_field(weights.spectrum),
@@ -189,7 +189,9 @@ def find_template(
     )
 
 
-def without_template(separation: Separation, sums: ChannelSums, template: Template) -> Separation:
+def without_template(
+    separation: Separation, sums: ChannelSums, template: TiltTemplate
+) -> Separation:
     """The angles stay as they were fitted."""
     experiment, fit, angles = separation.experiment, separation.fit, separation.angles
     alm = template.taken_out(experiment, angles.turned_back(sums.alm, sums.turned_alm))
