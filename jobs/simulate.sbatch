@@ -13,4 +13,6 @@ set -e
 export HPCLEAK_REQUEUES=${HPCLEAK_REQUEUES:-20}
 # Slurm 22.05 to 23.02 does not hand --cpus-per-task on to srun.
 if [ -n "$SLURM_CPUS_PER_TASK" ]; then export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK; fi
+# A requeued job must not reuse a step's number: MPICH 5 would reopen that step's shared memory.
+for _ in $(seq "${SLURM_RESTART_COUNT:-0}"); do srun --nodes=1 --ntasks=1 true; done
 srun --kill-on-bad-exit hpcleak simulate "$@"

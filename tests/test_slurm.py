@@ -56,7 +56,12 @@ def daemons():
     with tempfile.TemporaryDirectory() as folder:  # munge needs a path that everyone can enter
         try:
             finish(start(["bash", "-c", 'bash "$0/start.sh" "$1" &> "$1/out"', scripts, folder]))
-            yield Slurm(Path(folder))
+            slurm = Slurm(Path(folder))
+            # As on a cluster, no job has an earlier one's number. MPICH 5 names its memory by it.
+            with Path(slurm.env["SLURM_CONF"]).open("a") as conf:
+                conf.write(f"FirstJobId={int(time.time()) % 60_000_000}\n")
+            slurm("scontrol", "reconfigure")
+            yield slurm
         finally:
             finish(start(["bash", scripts / "stop.sh", folder]))
 
