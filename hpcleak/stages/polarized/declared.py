@@ -41,10 +41,9 @@ def _memory_bytes(config: PolarizedConfig) -> float:
 def _cost(config: PolarizedConfig) -> Cost:
     nside, skies = config.ilc.nside, config.simulate.realisations
     forecast_skies = len(config.forecast.r) * config.forecast.skies * config.simulated
-    maps = (
-        1.2 * skies + NOISE_SKIES * len(config.channels) + _filtered_maps(config) * forecast_skies
-    )
-    seconds = 0.012 * maps * (nside / 64) ** 3 + 0.15 * forecast_skies
+    per_sky = _filtered_maps(config) + 16  # the dust's template fills a batch
+    maps = 1.2 * skies + NOISE_SKIES * len(config.channels) + per_sky * forecast_skies
+    seconds = 0.012 * maps * (nside / 64) ** 3 + 1.5 * forecast_skies
     return Cost(10, seconds, max(math.ceil(skies / 16), forecast_skies), 2e4 * nside**1.5)
 
 
